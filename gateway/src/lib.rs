@@ -1,0 +1,1 @@
+//! HTTP dialects and the public gRPC service.

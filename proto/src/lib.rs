@@ -1,0 +1,1 @@
+//! The sublet.v1 protocol and its conversions to domain types.

@@ -1,0 +1,65 @@
+//! What the engine is asked to do, and what it reports. The engine sees tokens and never text.
+
+use std::sync::Arc;
+
+use sublet_domain::{Error, Finish, Media, Progress, Timings, Token, TokenCount};
+use tokio::sync::mpsc;
+
+use crate::sampling::{Sampled, Sampler};
+
+/// A piece of a tokenized prompt.
+#[derive(Clone, Debug)]
+pub enum PromptPart {
+    /// Text.
+    Tokens(Vec<Token>),
+    /// A picture, with the tokens that frame it.
+    Media(Arc<Media>),
+}
+
+/// One reply to generate. Dropping the receiver of its events cancels it.
+pub struct Job {
+    /// At least one token, and fewer than the context holds.
+    pub prompt: Vec<PromptPart>,
+    /// Chooses the reply's tokens. It has seen the prompt.
+    pub sampler: Sampler,
+    /// The longest reply. Without it, the context is the limit.
+    pub max_tokens: Option<TokenCount>,
+    /// Whether cached prefixes may be used.
+    pub cache_prompt: bool,
+    /// The slot to run in, or any.
+    pub slot: Option<usize>,
+    /// The parent of the engine's spans.
+    pub span: tracing::Span,
+}
+
+/// A step of a job: `Started`, any number of `Progress` and `Token`, then `Finished` or `Failed`.
+#[derive(Debug)]
+pub enum JobEvent {
+    /// The job has a slot.
+    Started {
+        /// Which.
+        slot: usize,
+    },
+    /// More of the prompt has been read.
+    Progress(Progress),
+    /// The next token, an end-of-generation token included.
+    Token {
+        /// The token and its scores.
+        sampled: Sampled,
+        /// The counts and times up to this token, so that a reply that is cut here counts nothing later.
+        timings: Timings,
+    },
+    /// The end: `EndOfTurn`, `MaxTokens` or `ContextFull`.
+    Finished {
+        /// Why.
+        finish: Finish,
+        /// The whole job's counts and times.
+        timings: Timings,
+    },
+    /// The job cannot go on.
+    Failed(Error),
+}
+
+/// A job's events. The channel has no bound of its own, so that a slow reader never stalls the engine; the context
+/// bounds it.
+pub type JobEvents = mpsc::UnboundedReceiver<JobEvent>;

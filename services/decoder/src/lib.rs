@@ -1,0 +1,1 @@
+//! The decoder service: the language model, its drafters and the arena.

@@ -1,0 +1,1 @@
+//! The encoder service: pictures in, embeddings out.

@@ -1,0 +1,1 @@
+//! An inference server that fits vision, MTP and a long context on one GPU.

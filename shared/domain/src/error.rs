@@ -1,0 +1,31 @@
+//! Why a request failed, in terms that survive the trip between services.
+
+use crate::TokenCount;
+
+/// A failed request. The message is for the caller and names the cause.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// The request is wrong, and will be wrong again.
+    #[error("{0}")]
+    Invalid(String),
+    /// The prompt leaves no room for a reply.
+    #[error("the prompt has {prompt} tokens, which leaves no room for a reply in the context of {context} tokens")]
+    ContextExceeded {
+        /// The prompt's length, pictures included.
+        prompt: TokenCount,
+        /// The context's length.
+        context: TokenCount,
+    },
+    /// The server was not started for this kind of request.
+    #[error("{0}")]
+    Unsupported(String),
+    /// The queue is full.
+    #[error("{0}")]
+    Busy(String),
+    /// A service is loading, restarting or stopping.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The server is at fault.
+    #[error("{0}")]
+    Internal(String),
+}

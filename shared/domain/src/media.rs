@@ -1,0 +1,98 @@
+//! Pictures, from a file's bytes to the rows that the language model reads.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::{Bytes, Token, TokenCount};
+
+/// A file as the caller sent it. Its bytes decide its format.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MediaFile {
+    /// The file's content.
+    pub data: bytes::Bytes,
+    /// Where the request holds it, for error messages: `messages[1].content[0]`.
+    pub origin: String,
+}
+
+/// The hash of a file's content.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MediaId(pub [u8; 32]);
+
+/// A file that the encoder has read and laid out.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Media {
+    /// The key of every cache.
+    pub id: MediaId,
+    /// What it adds to a prompt, in order.
+    pub layout: Vec<Segment>,
+    /// The file again, for an encoder that has evicted it or was restarted.
+    pub data: bytes::Bytes,
+}
+
+/// A stretch of a medium's layout.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Segment {
+    /// Tokens that frame the embeddings, such as `<|vision_start|>`.
+    Tokens(Vec<Token>),
+    /// Rows of embeddings.
+    Rows(Grid),
+}
+
+/// The rows of one picture or tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grid {
+    /// The number of rows.
+    pub tokens: TokenCount,
+    /// With M-RoPE, the grid's width: row `i` lies at `(i / columns, i % columns)`, and the grid takes as many
+    /// positions as its longer side. Without it, each row takes the next position.
+    pub columns: Option<u32>,
+    /// Whether the rows attend to later rows too. If so they must be read in one micro-batch.
+    pub bidirectional: bool,
+}
+
+/// A medium's embeddings: the rows of each [`Segment::Rows`], one after another.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Embeddings {
+    /// The rows, each as wide as the language model's input.
+    pub values: Arc<Vec<f32>>,
+    /// What they cost, or nothing if they came from the cache.
+    pub cost: Option<EncodeCost>,
+}
+
+/// What encoding cost. Several pictures add up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct EncodeCost {
+    /// From asking for the arena to the grant.
+    pub lease_wait: Duration,
+    /// From the grant until the encoder can compute.
+    pub lease_in: Duration,
+    /// The encoder's computation.
+    pub encode: Duration,
+    /// From the end of the computation until the decoder has the arena back.
+    pub lease_out: Duration,
+    /// The weights copied into the arena.
+    pub uploaded: Bytes,
+}
+
+impl Segment {
+    /// The tokens that it adds to a prompt.
+    pub fn tokens(&self) -> TokenCount {
+        match self {
+            Self::Tokens(tokens) => TokenCount::of(tokens.len()),
+            Self::Rows(grid) => grid.tokens,
+        }
+    }
+}
+
+impl std::ops::Add for EncodeCost {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self {
+            lease_wait: self.lease_wait + other.lease_wait,
+            lease_in: self.lease_in + other.lease_in,
+            encode: self.encode + other.encode,
+            lease_out: self.lease_out + other.lease_out,
+            uploaded: self.uploaded + other.uploaded,
+        }
+    }
+}

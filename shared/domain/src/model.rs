@@ -1,0 +1,58 @@
+//! What the server has loaded, and what its slots are doing.
+
+use std::collections::BTreeMap;
+
+use crate::{Bytes, Sampling, TokenCount};
+
+/// The loaded model. It does not change while a decoder runs.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ModelInfo {
+    /// The model's file.
+    pub path: String,
+    /// The context of this server.
+    pub context: TokenCount,
+    /// The context that the model was trained for.
+    pub trained_context: TokenCount,
+    /// How many replies can run at once.
+    pub slots: u32,
+    /// The size of the vocabulary.
+    pub vocabulary: u32,
+    /// The width of a hidden state.
+    pub width: u32,
+    /// The number of weights.
+    pub parameters: u64,
+    /// The size of the weights.
+    pub size: Bytes,
+    /// The longest draft, or zero if nothing drafts.
+    pub draft_depth: u32,
+    /// The chat template's source.
+    pub chat_template: String,
+    /// What the template can do, by llama.cpp's names.
+    pub template_capabilities: BTreeMap<String, bool>,
+    /// The text of the token that begins a sequence.
+    pub bos_token: String,
+    /// The text of the token that ends one.
+    pub eos_token: String,
+    /// The sampling of a request that changes nothing.
+    pub sampling: Sampling,
+}
+
+/// What one slot is doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SlotStatus {
+    /// Whether a request runs in it.
+    pub busy: bool,
+    /// The tokens in its cache.
+    pub cached: TokenCount,
+    /// The tokens of its current or last reply.
+    pub generated: TokenCount,
+}
+
+/// What the decoder is doing.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct EngineStatus {
+    /// The slots, by id.
+    pub slots: Vec<SlotStatus>,
+    /// The requests that wait for one.
+    pub queued: u32,
+}

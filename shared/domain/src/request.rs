@@ -1,0 +1,70 @@
+//! The one request that every dialect is translated to.
+
+use serde_json::Value;
+
+use crate::{Chat, MediaFile, SamplingChanges, Token, TokenCount};
+
+/// A request for one reply. `M` is [`MediaFile`] as it arrives, and [`crate::Media`] once the encoder has laid it out.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Request<M = MediaFile> {
+    /// What the model reads.
+    pub input: Input,
+    /// The media that `input` points to.
+    pub media: Vec<M>,
+    /// How it replies.
+    pub options: Options,
+}
+
+/// What the model reads.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Input {
+    /// A conversation, rendered by the model's template.
+    Chat(Chat),
+    /// A prompt as it stands.
+    Raw(Vec<RawPart>),
+}
+
+/// A piece of a raw prompt.
+#[derive(Clone, Debug, PartialEq)]
+pub enum RawPart {
+    /// Text in which control tokens count as such: the caller is doing the template's job.
+    Text(String),
+    /// Token ids.
+    Tokens(Vec<Token>),
+    /// An index into the request's media.
+    Media(usize),
+}
+
+/// How the model replies. What is not set follows the server's flags.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Options {
+    /// How tokens are chosen.
+    pub sampling: SamplingChanges,
+    /// The longest reply. With zero, the prompt is only read into the cache.
+    pub max_tokens: Option<TokenCount>,
+    /// Texts that end the content, and are not part of it.
+    pub stop: Vec<String>,
+    /// The form that the content must have.
+    pub constraint: Option<Constraint>,
+    /// Report each token's log-probability, with this many alternatives.
+    pub logprobs: Option<u32>,
+    /// Report the probabilities that the samplers left, not the model's own.
+    pub post_sampling_probs: bool,
+    /// Whether cached prefixes may be used.
+    pub cache_prompt: Option<bool>,
+    /// The slot to run in.
+    pub slot: Option<u32>,
+    /// Send the reply as it grows. Otherwise it comes as one delta.
+    pub stream: bool,
+    /// Report progress through the prompt.
+    pub report_progress: bool,
+}
+
+/// A form that the content must have.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Constraint {
+    /// JSON that matches a schema.
+    JsonSchema(Value),
+    /// A sentence of a GBNF grammar.
+    Grammar(String),
+}

@@ -1,0 +1,1 @@
+//! The lease as a pure state machine.

@@ -1,0 +1,1 @@
+//! The C++ shim over llama.cpp.

@@ -1,0 +1,1 @@
+//! A safe wrapper of llama.cpp and the shim.

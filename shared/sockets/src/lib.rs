@@ -1,0 +1,1 @@
+//! The private Unix sockets that join the services.

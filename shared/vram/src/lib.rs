@@ -1,0 +1,1 @@
+//! The arena: CUDA virtual memory, or a memfd without a GPU.
