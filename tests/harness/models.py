@@ -1,0 +1,53 @@
+"""The test models, made on first use."""
+
+import hashlib
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.cache import ROOT, cached
+
+
+@dataclass(frozen=True)
+class Model:
+    """A folder with a model and its vision encoder."""
+
+    folder: Path
+
+    @property
+    def model(self) -> Path:
+        return self.folder / "model.gguf"
+
+    @property
+    def mmproj(self) -> Path:
+        return self.folder / "mmproj.gguf"
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return ("-m", str(self.model), "--mmproj", str(self.mmproj))
+
+
+def generated(name: str, script: str, *arguments: str) -> Model:
+    """What `script FOLDER arguments` writes. It runs again when the script or the arguments change."""
+    source = ROOT / script
+    recipe = " ".join([hashlib.sha256(source.read_bytes()).hexdigest(), *arguments])
+
+    def make(folder: Path) -> None:
+        subprocess.run([sys.executable, source, folder, *arguments], check=True)
+
+    return Model(cached(f"models/{name}", recipe, make))
+
+
+def small() -> Model:
+    """Qwen3.6's architecture in 47 MB of random weights: hybrid, M-RoPE, with an MTP head that is often wrong.
+
+    A byte of text is one token, and a reply never ends by itself. Its text barely depends on the context; its
+    logprobs do.
+    """
+    return generated("small", "tests/models/shaped.py", "--small", "--residual-gain", "1", "--draft-dims", "40")
+
+
+def smolvlm() -> Model:
+    """SmolVLM-256M-Instruct, with real weights. It has no MTP head, and a picture takes it seconds."""
+    return generated("smolvlm", "deploy/smolvlm_to_gguf.py")
