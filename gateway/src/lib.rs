@@ -1,1 +1,5 @@
 //! HTTP dialects and the public gRPC service.
+
+mod config;
+
+pub use config::{Config, TlsFiles};

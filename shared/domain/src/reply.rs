@@ -127,3 +127,24 @@ pub struct Timings {
     /// What the pictures cost, if any was encoded.
     pub encode: Option<EncodeCost>,
 }
+
+/// What the model would read, for a caller who only wants to look.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RenderedPrompt {
+    /// The prompt, with [`MEDIA_MARKER`] in each picture's place.
+    pub text: String,
+    /// Its length, pictures included.
+    pub tokens: TokenCount,
+}
+
+/// Stands for a picture in a prompt that is shown to a caller, or that a caller has rendered.
+pub const MEDIA_MARKER: &str = "<__media__>";
+
+/// A prompt's pooled hidden state.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PromptEmbedding {
+    /// The vector.
+    pub values: Vec<f32>,
+    /// The prompt's length.
+    pub tokens: TokenCount,
+}

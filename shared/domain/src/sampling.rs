@@ -24,6 +24,12 @@ macro_rules! sampling {
             }
         }
 
+        impl From<Sampling> for SamplingChanges {
+            fn from(all: Sampling) -> Self {
+                Self { $($name: Some(all.$name),)* }
+            }
+        }
+
         impl Sampling {
             /// These settings with `changes` laid over them.
             #[must_use]

@@ -1,1 +1,70 @@
 //! Logs, traces and their propagation between services.
+
+mod export;
+mod propagation;
+
+use std::io::{self, IsTerminal};
+
+pub use propagation::{follow, follow_headers, server_span, traced};
+use tracing::Level;
+use tracing_subscriber::filter::{FilterExt, Targets, filter_fn};
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{EnvFilter, fmt};
+
+use crate::export::Exporter;
+
+/// The variable that filters the log, in the syntax of `RUST_LOG`.
+pub const LOG_VARIABLE: &str = "SUBLET_LOG";
+
+/// A failing export is retried in the background, and is no reason to fill the log.
+const DEFAULT_FILTER: &str = "info,opentelemetry=off";
+
+/// Telemetry could not start.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The log filter is wrong.
+    #[error("{LOG_VARIABLE} is not a log filter such as `debug` or `info,sublet_decoder=trace`: {0}")]
+    Filter(#[from] tracing_subscriber::filter::ParseError),
+    /// The `OTEL_*` variables are wrong.
+    #[error("cannot export traces as the OTEL_* variables ask: {0}")]
+    Exporter(#[from] opentelemetry_otlp::ExporterBuildError),
+    /// The exporter's thread could not start.
+    #[error("cannot start the trace exporter: {0}")]
+    Thread(#[from] io::Error),
+    /// [`init`] was called twice.
+    #[error("telemetry is already set up")]
+    Repeated(#[from] tracing_subscriber::util::TryInitError),
+}
+
+/// Sends the last spans when dropped.
+#[must_use = "dropping the guard stops the export of traces"]
+pub struct Guard {
+    _exporter: Option<Exporter>,
+}
+
+/// Logs to stderr and, if an OTLP endpoint is set, exports spans as `service`, such as `sublet-decoder`.
+///
+/// Call it once, inside or outside a tokio runtime.
+pub fn init(service: &str) -> Result<Guard, Error> {
+    let filter = std::env::var(LOG_VARIABLE).ok().filter(|filter| !filter.is_empty());
+    let filter = EnvFilter::try_new(filter.as_deref().unwrap_or(DEFAULT_FILTER))?;
+    // The log takes no spans, so without an endpoint they are disabled and cost nothing.
+    let log = fmt::layer()
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .log_internal_errors(false)
+        .with_filter(filter.and(filter_fn(|item| item.is_event())));
+
+    let exporter = Exporter::from_environment(service)?;
+    // Only our own spans leave, and no log lines: those of the transport would trace the export itself.
+    let spans = exporter.as_ref().map(|exporter| {
+        tracing_opentelemetry::layer()
+            .with_tracer(exporter.tracer())
+            .with_location(false)
+            .with_threads(false)
+            .with_tracked_inactivity(false)
+            .with_filter(Targets::new().with_target("sublet", Level::INFO).and(filter_fn(|item| item.is_span())))
+    });
+    tracing_subscriber::registry().with(log).with(spans).try_init()?;
+    Ok(Guard { _exporter: exporter })
+}

@@ -1,0 +1,67 @@
+//! What the gateway is told at start.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sublet_sockets::Sockets;
+
+/// The gateway's settings.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Where the decoder and the encoder listen.
+    pub sockets: Sockets,
+    /// The address or host name to listen on.
+    pub host: String,
+    /// The HTTP port.
+    pub port: u16,
+    /// The gRPC port.
+    pub grpc_port: u16,
+    /// Whether an encoder runs.
+    pub vision: bool,
+    /// The model's names in the API; replies carry the first. Without any, the model's file name.
+    pub aliases: Vec<String>,
+    /// The keys that callers may present. Without any, none is asked for.
+    pub api_keys: Vec<String>,
+    /// Serve both ports over TLS.
+    pub tls: Option<TlsFiles>,
+    /// The folder that `file://` pictures may come from.
+    pub media_path: Option<PathBuf>,
+    /// Whether picture URLs may point to loopback and private networks.
+    pub allow_private_urls: bool,
+    /// Whether `/slots` answers.
+    pub slots_endpoint: bool,
+    /// How long a connection may make no progress in sending a request or taking a reply.
+    pub timeout: Duration,
+    /// How long replies under way may run on after a shutdown begins.
+    pub drain: Duration,
+}
+
+/// A server certificate, as PEM files.
+#[derive(Clone, Debug)]
+pub struct TlsFiles {
+    /// The certificate chain.
+    pub certificate: PathBuf,
+    /// Its private key.
+    pub key: PathBuf,
+}
+
+impl Config {
+    /// The defaults: loopback, ports 8080 and 8081, no key, no pictures.
+    pub fn new(sockets: Sockets) -> Self {
+        Self {
+            sockets,
+            host: "127.0.0.1".to_owned(),
+            port: 8080,
+            grpc_port: 8081,
+            vision: false,
+            aliases: Vec::new(),
+            api_keys: Vec::new(),
+            tls: None,
+            media_path: None,
+            allow_private_urls: false,
+            slots_endpoint: true,
+            timeout: Duration::from_secs(600),
+            drain: Duration::from_secs(10),
+        }
+    }
+}

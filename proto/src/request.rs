@@ -1,0 +1,110 @@
+//! Requests, as callers send them and as the gateway passes them on.
+
+use bytes::Bytes;
+use sublet_domain::{Error, Input, Media, MediaFile, Options, RawPart, Request};
+
+use crate::chat;
+use crate::scalar::each;
+use crate::v1::{self, prepared_request, prompt_part};
+
+/// Given an `image` part's bytes and where the request holds it, tells its index among the request's media.
+pub(crate) type Place<'a> = dyn FnMut(Bytes, String) -> Result<usize, Error> + 'a;
+
+impl From<Request<Media>> for v1::PreparedRequest {
+    fn from(request: Request<Media>) -> Self {
+        let stream = request.options.stream;
+        let options = Some(request.options.into());
+        let mut placements = Vec::new();
+        let input = match request.input {
+            Input::Chat(chat) => {
+                prepared_request::Input::Chat(v1::ChatRequest { options, ..chat::to_wire(chat, &mut placements) })
+            }
+            Input::Raw(parts) => {
+                let prompt = parts.into_iter().map(|part| part_to_wire(part, &mut placements)).collect();
+                prepared_request::Input::Completion(v1::CompletionRequest { prompt, options })
+            }
+        };
+        Self { input: Some(input), media: each(request.media), placements, stream }
+    }
+}
+
+impl TryFrom<v1::PreparedRequest> for Request<Media> {
+    type Error = Error;
+
+    /// Every index in the result points into `media`.
+    fn try_from(request: v1::PreparedRequest) -> Result<Self, Error> {
+        let media: Vec<Media> = request.media.into_iter().map(Media::try_from).collect::<Result<_, _>>()?;
+        let mut placements = request.placements.into_iter().map(|index| index as usize);
+        let input = request.input.ok_or_else(|| Error::Invalid("the request has no input".into()))?;
+        let (input, options) = input_from_wire(input, &mut |_, origin| {
+            let index = placements.next().filter(|&index| index < media.len());
+            index.ok_or_else(|| Error::Invalid(format!("{origin} points to no picture")))
+        })?;
+        Ok(Self { input, media, options: Options { stream: request.stream, ..options } })
+    }
+}
+
+impl TryFrom<v1::ChatRequest> for Request {
+    type Error = Error;
+
+    fn try_from(request: v1::ChatRequest) -> Result<Self, Error> {
+        with_files(prepared_request::Input::Chat(request))
+    }
+}
+
+impl TryFrom<v1::CompletionRequest> for Request {
+    type Error = Error;
+
+    fn try_from(request: v1::CompletionRequest) -> Result<Self, Error> {
+        with_files(prepared_request::Input::Completion(request))
+    }
+}
+
+impl TryFrom<v1::EmbedRequest> for Request {
+    type Error = Error;
+
+    fn try_from(request: v1::EmbedRequest) -> Result<Self, Error> {
+        v1::CompletionRequest { prompt: request.prompt, options: None }.try_into()
+    }
+}
+
+fn with_files(input: prepared_request::Input) -> Result<Request, Error> {
+    let mut media = Vec::new();
+    let (input, options) = input_from_wire(input, &mut |data, origin| {
+        media.push(MediaFile { data, origin });
+        Ok(media.len() - 1)
+    })?;
+    Ok(Request { input, media, options })
+}
+
+fn input_from_wire(input: prepared_request::Input, place: &mut Place<'_>) -> Result<(Input, Options), Error> {
+    let (options, input) = match input {
+        prepared_request::Input::Chat(mut chat) => (chat.options.take(), Input::Chat(chat::from_wire(chat, place)?)),
+        prepared_request::Input::Completion(completion) => {
+            let parts = completion.prompt.into_iter().enumerate().map(|(at, part)| part_from_wire(part, at, place));
+            (completion.options, Input::Raw(parts.collect::<Result<_, _>>()?))
+        }
+    };
+    Ok((input, options.unwrap_or_default().try_into()?))
+}
+
+fn part_to_wire(part: RawPart, placements: &mut Vec<u32>) -> v1::PromptPart {
+    let kind = match part {
+        RawPart::Text(text) => prompt_part::Kind::Text(text),
+        RawPart::Tokens(tokens) => prompt_part::Kind::Tokens(tokens.into()),
+        RawPart::Media(index) => {
+            placements.push(index as u32);
+            prompt_part::Kind::Image(Bytes::new())
+        }
+    };
+    v1::PromptPart { kind: Some(kind) }
+}
+
+fn part_from_wire(part: v1::PromptPart, at: usize, place: &mut Place<'_>) -> Result<RawPart, Error> {
+    match part.kind {
+        Some(prompt_part::Kind::Text(text)) => Ok(RawPart::Text(text)),
+        Some(prompt_part::Kind::Tokens(tokens)) => Ok(RawPart::Tokens(tokens.into())),
+        Some(prompt_part::Kind::Image(data)) => place(data, format!("prompt[{at}]")).map(RawPart::Media),
+        None => Err(Error::Invalid(format!("prompt[{at}] has no text, image or tokens"))),
+    }
+}

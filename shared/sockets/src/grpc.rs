@@ -1,0 +1,44 @@
+//! gRPC over the sockets, with HTTP/2 sized for embeddings.
+
+use hyper_util::rt::TokioIo;
+use tonic::transport::{Channel, Endpoint, Server};
+
+use crate::{Socket, Sockets};
+
+/// For `max_decoding_message_size` on every internal client and server. tonic's own limit is 4 MiB.
+pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
+
+const FRAME_BYTES: u32 = 1 << 20;
+const STREAM_WINDOW_BYTES: u32 = 4 << 20;
+/// The most that HTTP/2 allows. All requests share a connection, and streams that nobody reads must not fill it.
+const CONNECTION_WINDOW_BYTES: u32 = (1 << 31) - 1;
+/// Dropping a stream is how a request is cancelled. h2 takes 20 in a burst for an attack and closes the connection.
+const CANCELLED_STREAMS: usize = 1 << 16;
+
+/// A tonic server for [`crate::Listener::incoming`].
+pub fn server() -> Server {
+    Server::builder()
+        .max_frame_size(FRAME_BYTES)
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .http2_max_pending_accept_reset_streams(Some(CANCELLED_STREAMS))
+}
+
+impl Sockets {
+    /// A channel that connects on first use, and again after the service restarts. Call it inside a tokio runtime.
+    pub fn channel(&self, socket: Socket) -> Channel {
+        let sockets = self.clone();
+        let connector = tower::service_fn(move |_: http::Uri| {
+            let sockets = sockets.clone();
+            async move { sockets.connect(socket).await.map(TokioIo::new) }
+        });
+        // The connector ignores the address; HTTP/2 only needs some authority.
+        Endpoint::from_static("http://sublet")
+            .max_frame_size(FRAME_BYTES)
+            .initial_stream_window_size(STREAM_WINDOW_BYTES)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+            .http2_max_concurrent_reset_streams(CANCELLED_STREAMS)
+            .http2_max_local_error_reset_streams(None)
+            .connect_with_connector_lazy(connector)
+    }
+}
