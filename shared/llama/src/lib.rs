@@ -1,1 +1,26 @@
 //! A safe wrapper of llama.cpp and the shim.
+
+mod backend;
+mod context;
+mod error;
+mod log;
+mod model;
+mod pass;
+mod placement;
+mod preprocess;
+mod projector;
+mod sampler;
+mod state;
+mod vocabulary;
+
+pub use backend::{Backend, DeviceChoice};
+pub use context::{CacheType, CacheTypes, Context, ContextSettings, MemoryUse};
+pub use error::{Error, Result};
+pub use model::{LoadMode, Model, ModelSettings};
+pub use pass::{Batch, Outputs, Row, Wanted};
+pub use sampler::{Candidate, Stage, TriggerPattern};
+pub use placement::{Scratch, ScratchGuard};
+pub use preprocess::{Picture, PictureSize, Preprocessor};
+pub use projector::{Projector, ProjectorNeeds, ProjectorSettings};
+pub use state::{Extent, Snapshot};
+pub use vocabulary::{SpecialToken, Vocabulary};

@@ -1,0 +1,21 @@
+#include "error.h"
+
+#include "error.hpp"
+#include "log.h"
+
+static thread_local std::string last_error;
+
+void sublet::set_last_error(const char * message) noexcept {
+    last_error = message;
+}
+
+const char * sublet_last_error(void) {
+    static thread_local std::string read;
+    read.swap(last_error);
+    last_error.clear();
+    return read.c_str();
+}
+
+void sublet_silence_common_log(void) {
+    common_log_set_verbosity_thold(-1);
+}

@@ -1,0 +1,140 @@
+#include "lane.hpp"
+
+#include <cstring>
+#include <stdexcept>
+#include <tuple>
+
+#include "llama-model.h"
+
+namespace sublet {
+
+// Room for the nodes that are added to llama.cpp's graph.
+static constexpr uint32_t SPARE_NODES = 256;
+
+bool Shape::operator==(const Shape & other) const {
+    return std::tie(rows, sequences, outputs, shortlist, hidden, embeddings) ==
+           std::tie(other.rows, other.sequences, other.outputs, other.shortlist, other.hidden, other.embeddings);
+}
+
+Lane::Lane(llama_context & context, uint32_t max_rows) :
+    scheduler(context.get_sched()), context(context), model(context.get_model()), result(context.graph_max_nodes(max_rows) + SPARE_NODES) {}
+
+// The attention mask grows with the context, and pinning memory anew for each growth would stall the reply.
+static ggml_backend_buffer_t allocate_roomy(ggml_backend_buffer_type_t type, size_t size) {
+    return ggml_backend_buft_alloc_buffer(static_cast<ggml_backend_buffer_type_t>(type->context), 2 * size + (1 << 18));
+}
+
+Lane::Lane(llama_context & context, const Shape & shape) : Lane(context, shape.rows) {
+    this->shape = shape;
+    take_own_scheduler();
+}
+
+void Lane::take_own_scheduler() {
+    own_scheduler.reset();
+    scheduler = context.get_sched();
+    std::vector<ggml_backend_t> backends;
+    std::vector<ggml_backend_buffer_type_t> types;
+    for (int i = 0; i < ggml_backend_sched_get_n_backends(scheduler); i++) {
+        backends.push_back(ggml_backend_sched_get_backend(scheduler, i));
+        types.push_back(ggml_backend_sched_get_buffer_type(scheduler, backends.back()));
+    }
+    if (!model.devices.empty()) {
+        roomy_host_type = *types.back();
+        roomy_host_type.context = types.back();
+        roomy_host_type.iface.alloc_buffer = allocate_roomy;
+        types.back() = &roomy_host_type;
+    }
+    own_scheduler.reset(ggml_backend_sched_new(backends.data(), types.data(), backends.size(), result.get_max_nodes(), false,
+                                               context.get_cparams().op_offload));
+    scheduler = own_scheduler.get();
+}
+
+// Left alone, the scheduler would run a layer's first norm wherever the layer before it ran.
+void Lane::place(ggml_tensor * tensor, const char * name, int layer) const {
+    if (layer < 0) {
+        ggml_set_name(tensor, name);
+        return;
+    }
+    ggml_format_name(tensor, "%s-%d", name, layer);
+    const bool layers_may_move = shape.rows >= 32 && model.n_gpu_layers() <= model.hparams.n_layer_all;
+    if (layers_may_move || (strcmp(name, "norm") != 0 && strcmp(name, "l_last") != 0)) {
+        return;
+    }
+    for (int i = 0; i < ggml_backend_sched_get_n_backends(scheduler); i++) {
+        ggml_backend_t backend = ggml_backend_sched_get_backend(scheduler, i);
+        if (ggml_backend_get_device(backend) == model.dev_layer(layer) && ggml_backend_supports_op(backend, tensor)) {
+            ggml_backend_sched_set_tensor_backend(scheduler, tensor, backend);
+        }
+    }
+}
+
+// Keeps what the pass asked for. An MTP head that reads a prompt, for one, needs its keys and values and nothing else.
+void Lane::trim(ggml_cgraph * graph) {
+    shortlist = {};
+    logits = shape.outputs > 0 && !shape.embeddings ? result.get_logits() : nullptr;
+    states = shape.embeddings ? result.get_embd() : shape.hidden ? result.get_h_nextn() : nullptr;
+    if ((shape.embeddings || shape.hidden) && !states) {
+        throw std::runtime_error("the model's graph does not give its hidden states");
+    }
+    if (shape.outputs > 0 && !shape.embeddings && !logits) {
+        throw std::runtime_error("the model's graph gives no logits");
+    }
+    std::vector<ggml_tensor *> results, masks;
+    if (logits) {
+        shortlist = add_shortlist(result.get_ctx(), graph, logits, shape.shortlist);
+        results.push_back(shortlist.kept);
+    }
+    if (states) {
+        ggml_build_forward_expand(graph, states);
+        results.push_back(states);
+    }
+    for (const auto & input : result.inputs) {
+        if (auto * attention = dynamic_cast<llm_graph_input_attn_kv *>(input.get())) {
+            masks.push_back(attention->self_kq_mask);
+        }
+    }
+    prune(graph, results, masks);
+}
+
+void Lane::prepare(llm_graph_params & params, const Shape & wanted) {
+    params.sched = scheduler;
+    params.res = &result;
+    params.cb = [this](const llama_ubatch &, ggml_tensor * tensor, const char * name, int layer) { place(tensor, name, layer); };
+    if (built && shape == wanted && result.can_reuse(params)) {
+        return;
+    }
+    built = false;
+    shape = wanted;
+    result.reset();
+    ggml_backend_sched_reset(scheduler);
+    ggml_cgraph * graph = model.build_graph(params);
+    trim(graph);
+    if (!ggml_backend_sched_alloc_graph(scheduler, graph)) {
+        // A scheduler that failed to allocate believes that it has the buffers.
+        take_own_scheduler();
+        throw std::runtime_error("the graph's scratch does not fit the arena");
+    }
+    built = true;
+}
+
+void Lane::start(const llama_ubatch & ubatch, const float * hidden) {
+    result.set_inputs(&ubatch);
+    if (hidden) {
+        // A llama.cpp batch has one array of floats, so it cannot carry a picture's rows and the hidden states too.
+        ggml_tensor * destination = nullptr;
+        for (const auto & input : result.inputs) {
+            if (auto * head = dynamic_cast<llm_graph_input_embd_h *>(input.get())) {
+                destination = head->h;
+            }
+        }
+        if (!destination) {
+            throw std::runtime_error("the model's MTP head takes its hidden states in an unknown way");
+        }
+        ggml_backend_tensor_set(destination, hidden, 0, ggml_nbytes(destination));
+    }
+    if (ggml_backend_sched_graph_compute_async(scheduler, result.get_gf()) != GGML_STATUS_SUCCESS) {
+        throw std::runtime_error("the computation failed");
+    }
+}
+
+}  // namespace sublet

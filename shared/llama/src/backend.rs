@@ -1,0 +1,87 @@
+//! The device that computes: the CPU, or a GPU through the CUDA plug-in.
+
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, Once, PoisonError};
+
+use sublet_llama_sys as sys;
+use sublet_vram::Device;
+
+use crate::{Error, Result, log};
+
+/// Where to compute.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DeviceChoice {
+    /// On the CPU.
+    Cpu,
+    /// On the first CUDA device.
+    Cuda {
+        /// ggml's CUDA backend, `libggml-cuda.so`.
+        plugin: PathBuf,
+    },
+}
+
+/// An initialised ggml device.
+#[derive(Clone, Copy, Debug)]
+pub struct Backend {
+    device: Device,
+    raw: sys::ggml_backend_dev_t,
+}
+
+// SAFETY: a ggml device lives as long as the process, and its functions may be called from any thread.
+unsafe impl Send for Backend {}
+// SAFETY: as above.
+unsafe impl Sync for Backend {}
+
+impl Backend {
+    /// Starts llama.cpp if this is the process's first call, and loads the plug-in if it is asked for.
+    pub fn init(choice: &DeviceChoice) -> Result<Self> {
+        static START: Once = Once::new();
+        static REGISTRY: Mutex<()> = Mutex::new(());
+        let _alone = REGISTRY.lock().unwrap_or_else(PoisonError::into_inner);
+        START.call_once(|| {
+            log::install();
+            // SAFETY: runs once, before any other call into llama.cpp.
+            unsafe { sys::llama_backend_init() }
+        });
+        match choice {
+            DeviceChoice::Cpu => Self::find(Device::Cpu).ok_or_else(|| Error::shim("cannot start the CPU backend")),
+            DeviceChoice::Cuda { plugin } => Self::find(Device::Cuda).map_or_else(|| Self::load_cuda(plugin), Ok),
+        }
+    }
+
+    fn find(device: Device) -> Option<Self> {
+        let name = match device {
+            Device::Cpu => c"CPU",
+            Device::Cuda => c"CUDA0",
+        };
+        // SAFETY: the name is terminated, and the caller holds the registry's lock.
+        let raw = unsafe { sys::ggml_backend_dev_by_name(name.as_ptr()) };
+        (!raw.is_null()).then_some(Self { device, raw })
+    }
+
+    fn load_cuda(plugin: &Path) -> Result<Self> {
+        let step = format!("cannot use the GPU through {}", plugin.display());
+        sublet_vram::gpu::prepare_context().map_err(|cause| Error::new(&step, cause))?;
+        let path = c_path(plugin)?;
+        // SAFETY: the path is terminated, and the caller holds the registry's lock.
+        unsafe { sys::ggml_backend_load(path.as_ptr()) };
+        Self::find(Device::Cuda).ok_or_else(|| Error::shim(step))
+    }
+
+    /// Its kind.
+    pub fn device(self) -> Device {
+        self.device
+    }
+
+    /// ggml's handle.
+    pub fn raw(self) -> sys::ggml_backend_dev_t {
+        self.raw
+    }
+}
+
+pub(crate) fn c_path(path: &Path) -> Result<CString> {
+    CString::new(path.as_os_str().as_bytes())
+        .map_err(|cause| Error::new(format!("cannot use the path {path:?}"), cause))
+}

@@ -1,0 +1,221 @@
+//! A context: the caches of several sequences, and the means to compute on them.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use sublet_domain::{Bytes, Position, TokenCount};
+use sublet_llama_sys as sys;
+
+use crate::{Error, Model, Result};
+
+/// The number format of a key or value cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs, non_camel_case_types)]
+pub enum CacheType {
+    F32,
+    #[default]
+    F16,
+    Bf16,
+    Q8_0,
+    Q4_0,
+    Q4_1,
+    Iq4Nl,
+    Q5_0,
+    Q5_1,
+}
+
+impl CacheType {
+    /// Every type, with llama.cpp's name for it.
+    pub const NAMES: [(&str, Self); 9] = [
+        ("f32", Self::F32),
+        ("f16", Self::F16),
+        ("bf16", Self::Bf16),
+        ("q8_0", Self::Q8_0),
+        ("q4_0", Self::Q4_0),
+        ("q4_1", Self::Q4_1),
+        ("iq4_nl", Self::Iq4Nl),
+        ("q5_0", Self::Q5_0),
+        ("q5_1", Self::Q5_1),
+    ];
+
+    fn raw(self) -> sys::ggml_type {
+        match self {
+            Self::F32 => sys::GGML_TYPE_F32,
+            Self::F16 => sys::GGML_TYPE_F16,
+            Self::Bf16 => sys::GGML_TYPE_BF16,
+            Self::Q8_0 => sys::GGML_TYPE_Q8_0,
+            Self::Q4_0 => sys::GGML_TYPE_Q4_0,
+            Self::Q4_1 => sys::GGML_TYPE_Q4_1,
+            Self::Iq4Nl => sys::GGML_TYPE_IQ4_NL,
+            Self::Q5_0 => sys::GGML_TYPE_Q5_0,
+            Self::Q5_1 => sys::GGML_TYPE_Q5_1,
+        }
+    }
+}
+
+/// The formats of both caches.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CacheTypes {
+    /// That of the keys.
+    pub keys: CacheType,
+    /// That of the values.
+    pub values: CacheType,
+}
+
+/// The sizes and formats of a context.
+#[derive(Clone, Copy, Debug)]
+pub struct ContextSettings {
+    /// The cache cells, which all sequences share.
+    pub cells: TokenCount,
+    /// The most rows of a pass.
+    pub max_rows: u32,
+    /// The number of sequences.
+    pub sequences: u32,
+    /// The longest draft that a pass verifies, which is also how far a recurrent state can be rolled back.
+    pub draft_depth: u32,
+    /// The caches' formats.
+    pub cache: CacheTypes,
+    /// Whether to use flash attention. By default, if the device can.
+    pub flash_attention: Option<bool>,
+    /// Threads for generating.
+    pub threads: u32,
+    /// Threads for reading prompts.
+    pub prompt_threads: u32,
+}
+
+/// What a context and its model take on their device.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MemoryUse {
+    /// The model's weights.
+    pub weights: Bytes,
+    /// Keys, values and recurrent states.
+    pub cache: Bytes,
+    /// The largest graph's scratch.
+    pub scratch: Bytes,
+}
+
+/// An MTP head attends only while it drafts. For longer passes its graph is cut down to writing keys and values, so
+/// llama.cpp need not reserve their attention masks.
+const HEAD_ATTENDING_ROWS: u32 = 256;
+
+/// A context. One thread owns it.
+pub struct Context {
+    pub(crate) raw: NonNull<sys::llama_context>,
+    pub(crate) runner: NonNull<sys::sublet_runner>,
+    pub(crate) model: Arc<Model>,
+}
+
+impl Context {
+    /// A context of the model itself.
+    pub fn new(model: Arc<Model>, settings: &ContextSettings) -> Result<Self> {
+        let mut params = Self::params(settings);
+        params.n_rs_seq = settings.draft_depth;
+        params.n_outputs_max = settings.sequences * (settings.draft_depth + 1);
+        Self::create(model, params, settings.max_rows)
+    }
+
+    /// A context of the model's MTP head.
+    pub fn mtp_head(model: Arc<Model>, settings: &ContextSettings) -> Result<Self> {
+        let mut params = Self::params(settings);
+        params.ctx_type = sys::LLAMA_CONTEXT_TYPE_MTP;
+        params.n_ubatch = params.n_ubatch.min(HEAD_ATTENDING_ROWS);
+        params.n_outputs_max = settings.sequences;
+        Self::create(model, params, settings.max_rows)
+    }
+
+    fn params(settings: &ContextSettings) -> sys::llama_context_params {
+        // SAFETY: no preconditions.
+        let defaults = unsafe { sys::llama_context_default_params() };
+        sys::llama_context_params {
+            n_ctx: settings.cells.0,
+            n_batch: settings.max_rows,
+            n_ubatch: settings.max_rows,
+            n_seq_max: settings.sequences,
+            n_threads: settings.threads.cast_signed(),
+            n_threads_batch: settings.prompt_threads.cast_signed(),
+            type_k: settings.cache.keys.raw(),
+            type_v: settings.cache.values.raw(),
+            flash_attn_type: match settings.flash_attention {
+                None => sys::LLAMA_FLASH_ATTN_TYPE_AUTO,
+                Some(true) => sys::LLAMA_FLASH_ATTN_TYPE_ENABLED,
+                Some(false) => sys::LLAMA_FLASH_ATTN_TYPE_DISABLED,
+            },
+            // States are pooled on the host, so that a text may span several passes.
+            pooling_type: sys::LLAMA_POOLING_TYPE_NONE,
+            kv_unified: true,
+            swa_full: false,
+            ..defaults
+        }
+    }
+
+    fn create(model: Arc<Model>, params: sys::llama_context_params, max_rows: u32) -> Result<Self> {
+        const STEP: &str = "cannot make the model's context";
+        // SAFETY: the model outlives the context, which holds it; llama.cpp catches its own exceptions here.
+        let raw = unsafe { sys::llama_init_from_model(model.as_ptr(), params) };
+        let raw = NonNull::new(raw).ok_or_else(|| Error::shim(STEP))?;
+        // SAFETY: the context is alive, and `drop` frees the runner before it.
+        let Some(runner) = NonNull::new(unsafe { sys::sublet_runner_new(raw.as_ptr(), max_rows) }) else {
+            // SAFETY: nothing else has the context.
+            unsafe { sys::llama_free(raw.as_ptr()) };
+            return Err(Error::shim(STEP));
+        };
+        Ok(Self { raw, runner, model })
+    }
+
+    /// The model.
+    pub fn model(&self) -> &Arc<Model> {
+        &self.model
+    }
+
+    /// What it takes on the model's device, or would take if the model were loaded.
+    pub fn memory_use(&self) -> Result<MemoryUse> {
+        let mut sizes = sys::sublet_memory_use { weights: 0, cache: 0, scratch: 0 };
+        // SAFETY: the context and the device are alive.
+        if !unsafe { sys::sublet_context_memory(self.raw.as_ptr(), self.model.backend().raw(), &raw mut sizes) } {
+            return Err(Error::shim("cannot measure the context"));
+        }
+        Ok(MemoryUse {
+            weights: Bytes::of(sizes.weights),
+            cache: Bytes::of(sizes.cache),
+            scratch: Bytes::of(sizes.scratch),
+        })
+    }
+
+    /// Whether tokens and a picture's rows may share a pass.
+    pub fn mixes_rows(&self) -> bool {
+        // SAFETY: the runner is alive.
+        unsafe { sys::sublet_runner_mixes(self.runner.as_ptr()) }
+    }
+
+    /// Whether rejected drafts can be taken back. Some recurrent architectures keep no earlier states.
+    pub fn rolls_back(&self) -> bool {
+        // SAFETY: the context is alive.
+        !self.model.is_recurrent() || unsafe { sys::llama_n_rs_seq(self.raw.as_ptr()) } > 0
+    }
+
+    /// Forgets `sequence` from `position` on. A recurrent state allows that only once after a pass, within its draft.
+    pub fn cut(&mut self, sequence: usize, position: Position) -> Result<()> {
+        // SAFETY: the context is alive; llama.cpp accepts a missing memory, and checks the sequence.
+        let cut = unsafe {
+            sys::llama_memory_seq_rm(sys::llama_get_memory(self.raw.as_ptr()), sequence as i32, position.0, -1)
+        };
+        cut.then_some(())
+            .ok_or_else(|| Error::new("cannot cut the cache back", "the recurrent state does not allow it"))
+    }
+
+    /// Forgets all of `sequence`.
+    pub fn clear(&mut self, sequence: usize) {
+        // llama.cpp promises that removing a whole sequence never fails.
+        let _ = self.cut(sequence, Position(0));
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: both are ours alone, and every pass has ended before it returned.
+        unsafe {
+            sys::sublet_runner_free(self.runner.as_ptr());
+            sys::llama_free(self.raw.as_ptr());
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! A language model's weights and facts.
+
+use std::ffi::{CStr, CString};
+use std::path::{Path, PathBuf};
+use std::ptr::{NonNull, null, null_mut};
+
+use sublet_domain::{Bytes, TokenCount};
+use sublet_llama_sys as sys;
+use sublet_vram::Device;
+
+use crate::backend::c_path;
+use crate::{Backend, Error, Result};
+
+/// How a model is loaded.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ModelSettings {
+    /// The GGUF file, or the first part of a split one.
+    pub path: PathBuf,
+    /// How many layers go to the GPU. By default, all.
+    pub gpu_layers: Option<u32>,
+    /// Patterns (ECMAScript) for the names of tensors that stay in host memory.
+    pub host_tensors: Vec<String>,
+    /// How the file is read.
+    pub load_mode: LoadMode,
+    /// Whether to load the MTP head, if the file has one.
+    pub mtp: bool,
+}
+
+/// How a model's file is read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LoadMode {
+    /// Mapped where the device allows it.
+    #[default]
+    Auto,
+    /// Read.
+    Read,
+    /// Mapped.
+    Map,
+    /// Read, and locked in RAM.
+    Lock,
+    /// Mapped, and locked in RAM.
+    MapAndLock,
+    /// Read past the page cache.
+    Direct,
+}
+
+/// A loaded model.
+#[derive(Debug)]
+pub struct Model {
+    raw: NonNull<sys::llama_model>,
+    backend: Backend,
+    /// llama.cpp keeps pointers to both.
+    _host_tensors: (Vec<CString>, Vec<sys::llama_model_tensor_buft_override>),
+}
+
+// SAFETY: a model does not change once loaded, and llama.cpp lets many threads read it.
+unsafe impl Send for Model {}
+// SAFETY: as above.
+unsafe impl Sync for Model {}
+
+impl Model {
+    /// Loads the weights.
+    pub fn load(backend: Backend, settings: &ModelSettings) -> Result<Self> {
+        Self::open(backend, settings, true)
+    }
+
+    /// Places the weights as [`Self::load`] would, but reads and allocates none. Its contexts can only be measured.
+    pub fn unloaded(backend: Backend, settings: &ModelSettings) -> Result<Self> {
+        Self::open(backend, settings, false)
+    }
+
+    /// The vocabulary and the hyperparameters, and nothing on any GPU.
+    pub fn outline(backend: Backend, path: impl AsRef<Path>) -> Result<Self> {
+        Self::unloaded(
+            backend,
+            &ModelSettings { path: path.as_ref().into(), gpu_layers: Some(0), ..Default::default() },
+        )
+    }
+
+    fn open(backend: Backend, settings: &ModelSettings, with_weights: bool) -> Result<Self> {
+        let step = format!("cannot load the model {}", settings.path.display());
+        std::fs::File::open(&settings.path).map_err(|cause| Error::new(&step, cause))?;
+        let path = c_path(&settings.path)?;
+        let patterns = settings.host_tensors.iter().map(|pattern| CString::new(pattern.as_str()));
+        let patterns =
+            patterns.collect::<std::result::Result<Vec<_>, _>>().map_err(|cause| Error::new(&step, cause))?;
+        // SAFETY: neither function has preconditions.
+        let (mut params, host) = unsafe { (sys::llama_model_default_params(), sys::ggml_backend_cpu_buffer_type()) };
+        let overrides = patterns.iter().map(|pattern| (pattern.as_ptr(), host)).chain([(null(), null_mut())]);
+        let overrides: Vec<_> =
+            overrides.map(|(pattern, buft)| sys::llama_model_tensor_buft_override { pattern, buft }).collect();
+
+        let on_gpu = backend.device() == Device::Cuda && (with_weights || settings.gpu_layers != Some(0));
+        let mut devices = [if on_gpu { backend.raw() } else { null_mut() }, null_mut()];
+        params.devices = devices.as_mut_ptr();
+        params.tensor_buft_overrides = overrides.as_ptr();
+        params.n_gpu_layers = settings.gpu_layers.map_or(-1, |layers| layers.min(1 << 20).cast_signed());
+        params.load_mtp = settings.mtp;
+        params.no_alloc = !with_weights;
+        params.load_mode = match settings.load_mode {
+            _ if !with_weights => sys::LLAMA_LOAD_MODE_NONE,
+            LoadMode::Auto => sys::LLAMA_LOAD_MODE_AUTO,
+            LoadMode::Read => sys::LLAMA_LOAD_MODE_NONE,
+            LoadMode::Map => sys::LLAMA_LOAD_MODE_MMAP,
+            LoadMode::Lock => sys::LLAMA_LOAD_MODE_MLOCK,
+            LoadMode::MapAndLock => sys::LLAMA_LOAD_MODE_MMAP_MLOCK,
+            LoadMode::Direct => sys::LLAMA_LOAD_MODE_DIRECT_IO,
+        };
+        // SAFETY: both lists end in a null entry; the devices are read during the call, and the overrides are kept.
+        let raw = unsafe { sys::sublet_model_load(path.as_ptr(), params) };
+        let raw = NonNull::new(raw).ok_or_else(|| Error::shim(step))?;
+        Ok(Self { raw, backend, _host_tensors: (patterns, overrides) })
+    }
+
+    /// llama.cpp's handle, valid while `self` lives.
+    pub fn as_ptr(&self) -> *mut sys::llama_model {
+        self.raw.as_ptr()
+    }
+
+    /// The device that it was loaded for.
+    pub fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    fn fact<T>(&self, getter: unsafe extern "C" fn(*const sys::llama_model) -> T) -> T {
+        // SAFETY: the getters passed here only read the model, which is alive.
+        unsafe { getter(self.as_ptr()) }
+    }
+
+    /// The width of a hidden state.
+    pub fn width(&self) -> usize {
+        self.fact(sys::llama_model_n_embd) as usize
+    }
+
+    /// The width of a row of a picture's embeddings.
+    pub fn input_width(&self) -> usize {
+        self.fact(sys::llama_model_n_embd_inp) as usize
+    }
+
+    /// The width of the states that come out of it.
+    pub fn output_width(&self) -> usize {
+        self.fact(sys::llama_model_n_embd_out) as usize
+    }
+
+    /// The number of layers.
+    pub fn layers(&self) -> u32 {
+        self.fact(sys::llama_model_n_layer).cast_unsigned()
+    }
+
+    /// The number of logits in a row.
+    pub fn vocabulary_size(&self) -> usize {
+        // SAFETY: the vocabulary lives as long as the model.
+        unsafe { sys::llama_vocab_n_tokens(self.fact(sys::llama_model_get_vocab)) as usize }
+    }
+
+    /// The context that it was trained for.
+    pub fn trained_context(&self) -> TokenCount {
+        TokenCount(self.fact(sys::llama_model_n_ctx_train).cast_unsigned())
+    }
+
+    /// The number of weights.
+    pub fn parameters(&self) -> u64 {
+        self.fact(sys::llama_model_n_params)
+    }
+
+    /// The size of the weights.
+    pub fn size(&self) -> Bytes {
+        Bytes(self.fact(sys::llama_model_size))
+    }
+
+    /// Whether an MTP head was asked for and found.
+    pub fn has_mtp_head(&self) -> bool {
+        self.fact(sys::sublet_model_has_mtp_head)
+    }
+
+    /// Whether some layers keep a recurrent state, which cannot be cut back.
+    pub fn is_recurrent(&self) -> bool {
+        self.fact(sys::llama_model_is_recurrent) || self.fact(sys::llama_model_is_hybrid)
+    }
+
+    /// Whether some layers forget what has left a sliding window.
+    pub fn has_sliding_window(&self) -> bool {
+        self.fact(sys::llama_model_n_swa) > 0
+    }
+
+    /// A scalar of the file's header, as text.
+    pub fn metadata(&self, key: &str) -> Option<String> {
+        let key = CString::new(key).ok()?;
+        let read = |buffer: &mut [u8]| {
+            // SAFETY: llama.cpp writes at most `buffer.len()` bytes, and returns the whole length.
+            unsafe {
+                sys::llama_model_meta_val_str(self.as_ptr(), key.as_ptr(), buffer.as_mut_ptr().cast(), buffer.len())
+            }
+        };
+        let mut buffer = vec![0; usize::try_from(read(&mut [0])).ok()? + 1];
+        read(&mut buffer);
+        Some(CStr::from_bytes_until_nul(&buffer).ok()?.to_string_lossy().into_owned())
+    }
+}
+
+impl Drop for Model {
+    fn drop(&mut self) {
+        // SAFETY: whatever uses the model holds an `Arc` of it, so nothing does any more.
+        unsafe { sys::llama_model_free(self.as_ptr()) }
+    }
+}

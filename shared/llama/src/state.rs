@@ -1,0 +1,82 @@
+//! Copies of a sequence's cache in host memory.
+
+use memmap2::{Advice, MmapMut};
+use sublet_domain::Bytes;
+use sublet_llama_sys as sys;
+
+use crate::{Context, Error, Result};
+
+/// How much of a sequence a snapshot holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    /// Everything.
+    Whole,
+    /// Only what cannot be cut back: recurrent states and sliding windows.
+    Irreversible,
+}
+
+impl Extent {
+    fn flags(self) -> sys::llama_state_seq_flags {
+        match self {
+            Self::Whole => sys::SUBLET_STATE_WHOLE,
+            Self::Irreversible => sys::SUBLET_STATE_PARTIAL,
+        }
+    }
+}
+
+/// A copy of a sequence's cache. It has a mapping of its own, so dropping it returns its memory to the system.
+pub struct Snapshot {
+    data: MmapMut,
+    extent: Extent,
+}
+
+impl Snapshot {
+    /// Its size.
+    pub fn size(&self) -> Bytes {
+        Bytes::of(self.data.len())
+    }
+}
+
+impl Context {
+    /// The size that a snapshot of `sequence` would have.
+    pub fn snapshot_size(&self, sequence: usize, extent: Extent) -> Bytes {
+        // SAFETY: the context is alive; llama.cpp catches its own exceptions here.
+        Bytes::of(unsafe { sys::llama_state_seq_get_size_ext(self.raw.as_ptr(), sequence as i32, extent.flags()) })
+    }
+
+    /// Copies `sequence` to the host.
+    pub fn snapshot(&mut self, sequence: usize, extent: Extent) -> Result<Snapshot> {
+        const STEP: &str = "cannot copy the cache to host memory";
+        let size = self.snapshot_size(sequence, extent).get();
+        let mut data = MmapMut::map_anon(size).map_err(|cause| Error::new(STEP, cause))?;
+        // Only a hint: with small pages, faulting them in takes longer than the copy.
+        let _ = data.advise(Advice::HugePage);
+        // SAFETY: `data` has `size` bytes.
+        let written = unsafe {
+            sys::llama_state_seq_get_data_ext(
+                self.raw.as_ptr(),
+                data.as_mut_ptr(),
+                size,
+                sequence as i32,
+                extent.flags(),
+            )
+        };
+        if written == 0 { Err(Error::shim(STEP)) } else { Ok(Snapshot { data, extent }) }
+    }
+
+    /// Puts a snapshot of any sequence of this context into `sequence`. After a failure that must be cleared.
+    pub fn restore(&mut self, sequence: usize, snapshot: &Snapshot) -> Result<()> {
+        let Snapshot { data, extent } = snapshot;
+        // SAFETY: llama.cpp reads at most `data.len()` bytes, checks them, and catches its own exceptions.
+        let read = unsafe {
+            sys::llama_state_seq_set_data_ext(
+                self.raw.as_ptr(),
+                data.as_ptr(),
+                data.len(),
+                sequence as i32,
+                extent.flags(),
+            )
+        };
+        if read == 0 { Err(Error::shim("cannot restore the cache from host memory")) } else { Ok(()) }
+    }
+}
