@@ -7,7 +7,7 @@ use std::io::{self, IsTerminal};
 
 pub use propagation::{follow, follow_headers, server_span, traced};
 use tracing::Level;
-use tracing_subscriber::filter::{FilterExt, Targets, filter_fn};
+use tracing_subscriber::filter::{FilterExt, LevelFilter, Targets, filter_fn};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{EnvFilter, fmt};
 
@@ -16,8 +16,10 @@ use crate::export::Exporter;
 /// The variable that filters the log, in the syntax of `RUST_LOG`.
 pub const LOG_VARIABLE: &str = "SUBLET_LOG";
 
-/// A failing export is retried in the background, and is no reason to fill the log.
-const DEFAULT_FILTER: &str = "info,opentelemetry=off";
+/// Libraries add only warnings. A failing export is retried in the background, and is no reason to fill the log.
+fn default_filter(level: LevelFilter) -> String {
+    format!("{},sublet={level},llama.cpp={level},opentelemetry=off", level.min(LevelFilter::WARN))
+}
 
 /// Telemetry could not start.
 #[derive(Debug, thiserror::Error)]
@@ -44,10 +46,10 @@ pub struct Guard {
 
 /// Logs to stderr and, if an OTLP endpoint is set, exports spans as `service`, such as `sublet-decoder`.
 ///
-/// Call it once, inside or outside a tokio runtime.
-pub fn init(service: &str) -> Result<Guard, Error> {
+/// [`LOG_VARIABLE`] overrides `level`. Call it once, inside or outside a tokio runtime.
+pub fn init(service: &str, level: LevelFilter) -> Result<Guard, Error> {
     let filter = std::env::var(LOG_VARIABLE).ok().filter(|filter| !filter.is_empty());
-    let filter = EnvFilter::try_new(filter.as_deref().unwrap_or(DEFAULT_FILTER))?;
+    let filter = EnvFilter::try_new(filter.unwrap_or_else(|| default_filter(level)))?;
     // The log takes no spans, so without an endpoint they are disabled and cost nothing.
     let log = fmt::layer()
         .with_writer(io::stderr)
