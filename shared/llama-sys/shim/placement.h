@@ -1,0 +1,48 @@
+// Placement: makes ggml put graph scratch, and the encoder's weights, in memory that we choose.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "ggml-backend.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// A block of a device's memory, and the buffers that ggml was given in it. Until it is moved somewhere it lies in
+// host memory that is never touched unless written to, which is enough to measure. It must outlive their use.
+typedef struct sublet_placement sublet_placement;
+
+// What becomes of tensor lists (weights and caches) that are allocated while a placement is entered.
+typedef enum sublet_weights {
+    // ggml allocates them as usual.
+    SUBLET_WEIGHTS_STOCK,
+    // They load into pinned host memory. The first list moves with the placement, in front of the scratch.
+    SUBLET_WEIGHTS_MOVABLE,
+    // They are laid out like movable ones, but their values may be dropped.
+    SUBLET_WEIGHTS_MEASURED,
+} sublet_weights;
+
+sublet_placement * sublet_placement_new(ggml_backend_dev_t device, sublet_weights weights);
+void sublet_placement_free(sublet_placement * placement);
+
+// Makes `placement` (or none) catch this thread's allocations, and returns the one that did before.
+sublet_placement * sublet_placement_enter(sublet_placement * placement);
+
+// Moves the placement to `base`, without touching the memory there. Graphs must be allocated anew afterwards.
+// Fails if what it has handed out does not fit in `size`.
+bool sublet_placement_move(sublet_placement * placement, void * base, size_t size);
+
+// Copies the movable weights to where the placement lies, and waits.
+void sublet_placement_upload(sublet_placement * placement);
+
+// The room that the movable weights take.
+size_t sublet_placement_weights(const sublet_placement * placement);
+
+// The largest scratch that was asked for, whether it fitted or not.
+size_t sublet_placement_peak(const sublet_placement * placement);
+
+#ifdef __cplusplus
+}
+#endif

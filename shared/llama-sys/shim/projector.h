@@ -1,0 +1,32 @@
+// The vision encoder: mtmd's calls that can throw, and a run that computes nothing.
+#pragma once
+
+#include "mtmd.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct sublet_projector sublet_projector;
+
+// `params.device` must be set, for the CPU too. Null on failure.
+sublet_projector * sublet_projector_load(const char * path, const struct llama_model * model,
+                                         struct mtmd_context_params params);
+void sublet_projector_free(sublet_projector * projector);
+
+// Scales and cuts one picture of packed RGB bytes. Without bytes the chunks have their sizes, but cannot be encoded.
+// Any thread may call this at any time. Null on failure.
+mtmd_input_chunks * sublet_projector_cut(const sublet_projector * projector, uint32_t width, uint32_t height,
+                                         const unsigned char * rgb);
+
+const mtmd_context * sublet_projector_context(const sublet_projector * projector);
+
+// The chunk's rows, valid until the next call. The device is idle afterwards. Null on failure.
+const float * sublet_projector_encode(sublet_projector * projector, const mtmd_input_chunk * chunk);
+
+// Allocates the chunk's scratch and computes nothing. `pool` gets the size of CUDA's temporary buffers for it.
+bool sublet_projector_rehearse(sublet_projector * projector, const mtmd_input_chunk * chunk, size_t * pool);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,95 @@
+#include "projector_backend.hpp"
+
+#include <algorithm>
+#include <mutex>
+#include <unordered_map>
+
+#include "ggml-backend-impl.h"
+
+namespace sublet {
+namespace {
+
+std::mutex lock;
+std::unordered_map<ggml_backend_dev_t, decltype(ggml_backend_device_i::init_backend)> stock_inits;
+
+thread_local std::vector<ggml_backend_t> * collecting = nullptr;
+thread_local size_t pool_peak = 0;
+
+template <typename Action>
+struct OnExit {
+    Action action;
+    ~OnExit() { action(); }
+};
+template <typename Action>
+OnExit(Action) -> OnExit<Action>;
+
+ggml_backend_t init_backend(ggml_backend_dev_t device, const char * params) {
+    std::unique_lock held(lock);
+    const auto stock = stock_inits.at(device);
+    held.unlock();
+    const auto backend = stock(device, params);
+    if (backend && collecting) collecting->push_back(backend);
+    return backend;
+}
+
+void hook(ggml_backend_dev_t device) {
+    std::lock_guard held(lock);
+    if (stock_inits.emplace(device, device->iface.init_backend).second) device->iface.init_backend = init_backend;
+}
+
+// What CUDA borrows from its pool for a product. cuBLAS wants both inputs in the weights' 16-bit type, and writes
+// f16 products as f16 first; quantised weights take a smaller copy of the input.
+size_t borrowed_for(const ggml_tensor * node) {
+    if (node->op != GGML_OP_MUL_MAT) return 0;
+    const ggml_tensor * weights = node->src[0];
+    const ggml_tensor * input = node->src[1];
+    if (weights->type == GGML_TYPE_F32) return input->type == GGML_TYPE_F32 ? 0 : ggml_nelements(input) * sizeof(float);
+    size_t halves = input->type == weights->type ? 0 : ggml_nelements(input);
+    if (weights->type != GGML_TYPE_BF16) halves += ggml_nelements(node);
+    if (ggml_is_quantized(weights->type)) halves += ggml_nelements(weights);
+    return halves * sizeof(ggml_fp16_t);
+}
+
+ggml_status only_measure(ggml_backend_t backend, ggml_cgraph * graph) {
+    if (ggml_backend_dev_type(backend->device) == GGML_BACKEND_DEVICE_TYPE_CPU) return GGML_STATUS_SUCCESS;
+    for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
+        pool_peak = std::max(pool_peak, borrowed_for(ggml_graph_node(graph, i)));
+    }
+    return GGML_STATUS_SUCCESS;
+}
+
+}  // namespace
+
+void ProjectorBackends::collect(ggml_backend_dev_t device, const std::function<void()> & load) {
+    hook(device);
+    hook(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
+    collecting = &backends;
+    OnExit stop{[] { collecting = nullptr; }};
+    load();
+}
+
+size_t ProjectorBackends::rehearse(const std::function<void()> & encode) {
+    std::vector<ggml_backend_i> stock;
+    for (const auto backend : backends) stock.push_back(backend->iface);
+    OnExit restore{[&] {
+        for (size_t i = 0; i < backends.size(); i++) backends[i]->iface = stock[i];
+    }};
+    for (const auto backend : backends) {
+        backend->iface.graph_compute = only_measure;
+        // Without these, copies go through the buffers, which know when they lie in host memory.
+        backend->iface.set_tensor_async = nullptr;
+        backend->iface.get_tensor_async = nullptr;
+        backend->iface.set_tensor_2d_async = nullptr;
+        backend->iface.get_tensor_2d_async = nullptr;
+        backend->iface.cpy_tensor_async = nullptr;
+    }
+    pool_peak = 0;
+    encode();
+    return pool_peak;
+}
+
+void ProjectorBackends::synchronize() {
+    for (const auto backend : backends) ggml_backend_synchronize(backend);
+}
+
+}  // namespace sublet
