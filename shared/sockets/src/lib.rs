@@ -1,10 +1,12 @@
 //! The private Unix sockets that join the services.
 
 mod address;
+mod descriptor;
 mod grpc;
 mod listener;
 
 pub use address::{Socket, Sockets};
+pub use descriptor::{receive_descriptor, send_descriptor};
 pub use grpc::{MAX_MESSAGE_BYTES, server};
 pub use listener::Listener;
 

@@ -1,0 +1,78 @@
+//! The encoder's settings.
+
+use std::path::PathBuf;
+
+use sublet_domain::{Bytes, TokenCount};
+use sublet_llama::{Backend, DeviceChoice, ProjectorSettings};
+use sublet_sockets::Sockets;
+
+/// Where the mmproj's weights and scratch live.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    /// In host memory, and in the decoder's arena for the length of one picture.
+    #[default]
+    Lease,
+    /// In device memory of their own.
+    Resident,
+    /// On the CPU, with no CUDA context.
+    Cpu,
+}
+
+/// What the encoder serves, and within which limits.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Where the services meet.
+    pub sockets: Sockets,
+    /// The language model, of which only the vocabulary and the shapes are read.
+    pub model: PathBuf,
+    /// The vision encoder.
+    pub mmproj: PathBuf,
+    /// Where it computes.
+    pub mode: Mode,
+    /// The device, which under a lease must be the decoder's. [`Mode::Cpu`] ignores it.
+    pub device: DeviceChoice,
+    /// Threads for work on the CPU.
+    pub threads: u32,
+    /// Whether to use flash attention, or `None` to use it where the device has it.
+    pub flash_attention: Option<bool>,
+    /// The fewest tokens that a picture is scaled to, or the mmproj's own limit.
+    pub image_min_tokens: Option<TokenCount>,
+    /// The most tokens that a picture is scaled to, or the mmproj's own limit.
+    pub image_max_tokens: Option<TokenCount>,
+    /// Limits on input and caches.
+    pub limits: Limits,
+}
+
+/// Limits on input and caches.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The most pixels in a file, checked before it is decoded.
+    pub pixels: u64,
+    /// Decoded pictures that wait to be encoded.
+    pub picture_cache: Bytes,
+    /// Embeddings.
+    pub embedding_cache: Bytes,
+}
+
+impl Config {
+    pub(crate) fn backend(&self) -> sublet_llama::Result<Backend> {
+        Backend::init(if self.mode == Mode::Cpu { &DeviceChoice::Cpu } else { &self.device })
+    }
+
+    pub(crate) fn projector(&self) -> ProjectorSettings {
+        ProjectorSettings {
+            path: self.mmproj.clone(),
+            threads: self.threads,
+            flash_attention: self.flash_attention,
+            min_tokens: self.image_min_tokens,
+            max_tokens: self.image_max_tokens,
+        }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        // Admits the 108-megapixel photographs of phones.
+        Self { pixels: 120_000_000, picture_cache: Bytes::mib(256), embedding_cache: Bytes::mib(512) }
+    }
+}

@@ -1,0 +1,111 @@
+//! A picture's embeddings: from the cache, from a computation that is under way, or from a new one.
+
+use std::sync::{Arc, Weak};
+
+use dashmap::DashMap;
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use sublet_domain::{Bytes, EncodeCost, Error, MediaId};
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tracing::{Instrument, Span, info_span};
+
+use crate::cache::Cache;
+use crate::pictures::Pictures;
+use crate::worker::Task;
+
+/// A scaled picture takes twelve bytes a pixel, so only this many are made ahead of the worker.
+const SCALED_AT_ONCE: usize = 3;
+
+/// Rows as floats in the machine's byte order, and their cost unless they were cached.
+pub(crate) type Encoded = (bytes::Bytes, Option<EncodeCost>);
+
+pub(crate) struct Embeddings {
+    pictures: Arc<Pictures>,
+    worker: mpsc::Sender<Task>,
+    cache: Cache<bytes::Bytes>,
+    /// By picture, and by whether the computation was given the file: one that was not may find nothing.
+    running: DashMap<(MediaId, bool), Weak<Computation>>,
+    turns: Semaphore,
+}
+
+/// Shared by the requests that wait for it, and abandoned when the last one leaves.
+struct Computation {
+    result: Shared<BoxFuture<'static, Result<Option<Encoded>, Error>>>,
+    _abandon: DropGuard,
+}
+
+struct Rows(Vec<f32>);
+
+impl Embeddings {
+    pub(crate) fn new(pictures: Arc<Pictures>, worker: mpsc::Sender<Task>, cache: Bytes) -> Self {
+        let turns = Semaphore::new(SCALED_AT_ONCE);
+        Self { pictures, worker, cache: Cache::new(cache), running: DashMap::new(), turns }
+    }
+
+    /// `None` if `file` is empty and the picture is not known.
+    pub(crate) async fn get(self: &Arc<Self>, id: MediaId, file: bytes::Bytes) -> Result<Option<Encoded>, Error> {
+        if let Some(rows) = self.cache.get(id) {
+            return Ok(Some((rows, None)));
+        }
+        let computation = {
+            let mut entry = self.running.entry((id, !file.is_empty())).or_default();
+            entry.upgrade().unwrap_or_else(|| {
+                let computation = Arc::new(self.start(id, file));
+                *entry = Arc::downgrade(&computation);
+                computation
+            })
+        };
+        computation.result.clone().await
+    }
+
+    /// The work is a task of its own, so that what the worker has begun reaches the cache even if nobody waits.
+    fn start(self: &Arc<Self>, id: MediaId, file: bytes::Bytes) -> Computation {
+        let abandoned = CancellationToken::new();
+        let abandon = abandoned.clone().drop_guard();
+        let embeddings = Arc::clone(self);
+        let work = async move {
+            let key = (id, !file.is_empty());
+            let result = embeddings.compute(id, file, &abandoned).await;
+            embeddings.running.remove(&key);
+            result
+        };
+        let task = tokio::spawn(work.in_current_span());
+        let result = task.map(|ended| ended.unwrap_or_else(|error| Err(Error::Internal(error.to_string()))));
+        Computation { result: result.boxed().shared(), _abandon: abandon }
+    }
+
+    async fn compute(
+        &self,
+        id: MediaId,
+        file: bytes::Bytes,
+        abandoned: &CancellationToken,
+    ) -> Result<Option<Encoded>, Error> {
+        let stopped = || Error::Unavailable("the encoder is stopping".into());
+        let _turn = abandoned.run_until_cancelled(self.turns.acquire()).await.ok_or_else(stopped)?;
+        if let Some(rows) = self.cache.get(id) {
+            return Ok(Some((rows, None)));
+        }
+        let Some(picture) = self.pictures.input(id, file).instrument(info_span!("picture.scale")).await? else {
+            return Ok(None);
+        };
+        let (sender, outcome) = oneshot::channel();
+        let task = Task { picture, span: Span::current(), abandoned: abandoned.clone(), outcome: sender };
+        self.worker.send(task).await.map_err(|_| stopped())?;
+        let (rows, cost) = outcome.await.map_err(|_| stopped())??;
+        // A single NaN would make the model repeat one token for ever. Not stopping early lets the loop vectorise.
+        if !rows.iter().fold(true, |finite, value| finite & value.is_finite()) {
+            return Err(Error::Internal("the mmproj computed values that are not numbers".into()));
+        }
+        let rows = bytes::Bytes::from_owner(Rows(rows));
+        self.cache.insert(id, rows.clone(), Bytes::of(rows.len()));
+        self.pictures.forget_pixels(id);
+        Ok(Some((rows, Some(cost))))
+    }
+}
+
+impl AsRef<[u8]> for Rows {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}

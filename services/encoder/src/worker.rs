@@ -1,0 +1,114 @@
+//! The one thread that owns the projector. It encodes a picture at a time, each under a lease of its own.
+
+use std::time::Instant;
+
+use sublet_domain::{EncodeCost, Error as RequestError};
+use sublet_llama::{Picture, Projector};
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+use tracing::{Instrument, Span, field, info_span};
+
+use crate::Error;
+use crate::lessee::{Hold, Lessee};
+
+pub(crate) type Outcome = Result<(Vec<f32>, EncodeCost), RequestError>;
+
+/// A picture to encode.
+pub(crate) struct Task {
+    pub(crate) picture: Picture,
+    /// The request's span.
+    pub(crate) span: Span,
+    /// Cancelled when nobody waits any more. An encode that has begun is finished all the same.
+    pub(crate) abandoned: CancellationToken,
+    pub(crate) outcome: oneshot::Sender<Outcome>,
+}
+
+pub(crate) struct Worker {
+    projector: Projector,
+    /// None for a resident projector.
+    lessee: Option<Lessee>,
+    /// The attachment whose arena got the whole of the weights at its last lease.
+    uploaded_to: Option<sublet_lease::Lessee>,
+    runtime: Handle,
+}
+
+impl Worker {
+    pub(crate) fn new(projector: Projector, lessee: Option<Lessee>) -> Self {
+        Self { projector, lessee, uploaded_to: None, runtime: Handle::current() }
+    }
+
+    /// Blocks until `stop`, or until the projector fails, after which it cannot be used.
+    pub(crate) fn run(mut self, mut tasks: mpsc::Receiver<Task>, stop: &CancellationToken) -> Result<(), Error> {
+        while let Some(task) = self.runtime.block_on(stop.run_until_cancelled(tasks.recv())).flatten() {
+            if task.abandoned.is_cancelled() {
+                continue;
+            }
+            let (outcome, fatal) = match task.span.in_scope(|| self.encode(&task, stop)) {
+                Ok(outcome) => (outcome, Ok(())),
+                Err(error) => (Err(RequestError::Internal(error.to_string())), Err(error)),
+            };
+            // Nobody may be left to hear it.
+            let _ = task.outcome.send(outcome);
+            fatal?;
+        }
+        Ok(())
+    }
+
+    fn encode(&mut self, task: &Task, stop: &CancellationToken) -> sublet_llama::Result<Outcome> {
+        let mut cost = EncodeCost::default();
+        let Some(lessee) = &mut self.lessee else {
+            return Ok(Ok((self.compute(&task.picture, None, &mut cost)?, cost)));
+        };
+        let asked = Instant::now();
+        let granted = stop.run_until_cancelled(lessee.hold()).instrument(info_span!("lease.wait"));
+        let hold = match self.runtime.block_on(granted) {
+            Some(Ok(hold)) => hold,
+            Some(Err(error)) => return Ok(Err(error)),
+            None => return Ok(Err(RequestError::Unavailable("the encoder is stopping".into()))),
+        };
+        cost.lease_wait = asked.elapsed();
+        tracing::debug!(epoch = hold.epoch, "holding the arena");
+        if !hold.intact {
+            self.uploaded_to = None;
+        }
+        let rows = (!task.abandoned.is_cancelled()).then(|| {
+            self.swap_in(&hold, &mut cost)?;
+            self.compute(&task.picture, Some(&hold), &mut cost)
+        });
+        let computed = Instant::now();
+        // Nothing is copied back: the weights' home is on the host.
+        self.runtime.block_on(hold.release().instrument(info_span!("lease.swap_out", bytes = 0)));
+        cost.lease_out = computed.elapsed();
+        tracing::debug!(?cost, "released the arena");
+        let abandoned = || RequestError::Unavailable("the request was cancelled".into());
+        Ok(rows.transpose()?.map(|rows| (rows, cost)).ok_or_else(abandoned))
+    }
+
+    fn swap_in(&mut self, hold: &Hold, cost: &mut EncodeCost) -> sublet_llama::Result<()> {
+        let started = Instant::now();
+        let span = info_span!("lease.swap_in", epoch = hold.epoch, bytes = field::Empty).entered();
+        if self.uploaded_to != Some(hold.attachment.lessee) {
+            self.projector.upload(&hold.attachment.arena)?;
+            self.uploaded_to = Some(hold.attachment.lessee);
+            cost.uploaded = self.projector.needs().weights;
+        }
+        span.record("bytes", cost.uploaded.0.cast_signed());
+        cost.lease_in = started.elapsed();
+        Ok(())
+    }
+
+    fn compute(
+        &mut self,
+        picture: &Picture,
+        hold: Option<&Hold>,
+        cost: &mut EncodeCost,
+    ) -> sublet_llama::Result<Vec<f32>> {
+        let started = Instant::now();
+        let span = info_span!("encode", bytes = field::Empty).entered();
+        let rows = self.projector.encode(picture, hold.map(|hold| &hold.attachment.arena))?;
+        span.record("bytes", size_of_val(&rows[..]) as i64);
+        cost.encode = started.elapsed();
+        Ok(rows)
+    }
+}
