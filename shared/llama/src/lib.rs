@@ -1,6 +1,7 @@
 //! A safe wrapper of llama.cpp and the shim.
 
 mod backend;
+mod chat;
 mod context;
 mod error;
 mod log;
@@ -14,6 +15,7 @@ mod state;
 mod vocabulary;
 
 pub use backend::{Backend, DeviceChoice};
+pub use chat::{ChatInputs, ChatParser, ChatTemplate, ParsedCall, ParsedReply, RenderedChat, TemplateFacts, schema_grammar};
 pub use context::{CacheType, CacheTypes, Context, ContextSettings, MemoryUse};
 pub use error::{Error, Result};
 pub use model::{LoadMode, Model, ModelSettings};

@@ -1,0 +1,257 @@
+//! The chain of samplers, split so that it can run on a shortlist.
+//!
+//! The chain starts with stages that change each logit on its own: biases and penalties. Then, usually, a stage keeps
+//! only the best few. If those stages raise no logit, and that many stay above the shortlist's floor, no token outside
+//! the shortlist can be among them. Either way the rest of the chain sees the same tokens in the same order.
+
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+
+use sublet_domain::{Error, SamplerKind, Sampling, Token, TokenCount};
+use sublet_llama::{Candidate, Stage, Vocabulary};
+
+use super::logits::{self, Logits};
+
+/// The lowest temperature that is not zero, and the highest logit. Their quotient is still a number.
+const COLDEST: f32 = 1e-6;
+const HIGHEST_LOGIT: f32 = 1e30;
+/// Each breaker costs a pass over the vocabulary.
+const MOST_BREAKERS: usize = 64;
+const MOST_SAMPLERS: usize = 32;
+
+/// Says whether a token may be chosen.
+pub(super) type Filter<'a> = dyn FnMut(Token) -> bool + 'a;
+
+pub(super) struct Chooser {
+    biases: BTreeMap<Token, f32>,
+    /// The penalties that come before any stage that compares tokens.
+    lead: Vec<Stage>,
+    /// Whether biases and `lead` raise no logit.
+    only_lowers: bool,
+    /// How many of the best tokens can matter to `rest`, if not all.
+    keep: Option<usize>,
+    rest: Vec<Stage>,
+    /// How many tokens the penalties look back.
+    memory: usize,
+    candidates: Vec<Candidate>,
+}
+
+impl Chooser {
+    pub(super) fn new(
+        settings: &Sampling,
+        bias_list: Vec<(Token, f32)>,
+        size: usize,
+        context: TokenCount,
+        vocabulary: Option<&Vocabulary>,
+    ) -> Result<Self, Error> {
+        let settings = &checked(settings, context)?;
+        // All ones would tell llama.cpp to pick a seed of its own.
+        let seed =
+            if settings.seed < 0 { rand::random::<u32>() >> 1 } else { (settings.seed as u32).min(u32::MAX - 1) };
+        let order = if settings.mirostat == 0 { &settings.samplers[..] } else { &[SamplerKind::Temperature] };
+        let active: Vec<_> = order.iter().copied().filter(|&kind| has_effect(kind, settings)).collect();
+        let is_penalty = |kind: &&SamplerKind| matches!(kind, SamplerKind::Penalties | SamplerKind::Dry);
+        let (lead, rest) = active.split_at(active.iter().take_while(is_penalty).count());
+
+        let draw = match settings.mirostat {
+            0 if order.contains(&SamplerKind::AdaptiveP) => Stage::new(SamplerKind::AdaptiveP, settings, seed, None),
+            0 => Stage::draw(seed),
+            _ => Stage::mirostat(settings, seed, size),
+        };
+        let stage = |&kind: &SamplerKind| Stage::new(kind, settings, seed, vocabulary);
+        let failed = |error: sublet_llama::Error| Error::Internal(error.to_string());
+
+        let mut biases = BTreeMap::new();
+        for (token, bias) in bias_list {
+            *biases.entry(token).or_insert(0.0) += bias.min(HIGHEST_LOGIT);
+        }
+        let lowers = |kind: &SamplerKind| match kind {
+            SamplerKind::Dry => settings.dry_multiplier >= 0.0,
+            _ => settings.repeat_penalty >= 1.0 && settings.presence_penalty.min(settings.frequency_penalty) >= 0.0,
+        };
+        Ok(Self {
+            only_lowers: biases.values().all(|&bias| bias <= 0.0) && lead.iter().all(lowers),
+            biases,
+            lead: lead.iter().map(stage).collect::<Result<_, _>>().map_err(failed)?,
+            keep: how_many_matter(rest, settings).map(|keep| keep.min(size)),
+            rest: rest.iter().map(stage).chain([draw]).collect::<Result<_, _>>().map_err(failed)?,
+            memory: settings.repeat_last_n.max(settings.dry_penalty_last_n) as usize,
+            candidates: Vec::new(),
+        })
+    }
+
+    pub(super) fn read_prompt(&mut self, tokens: &[Token]) {
+        tokens[tokens.len().saturating_sub(self.memory)..].iter().for_each(|&token| self.accept(token));
+    }
+
+    pub(super) fn accept(&mut self, token: Token) {
+        self.lead.iter_mut().chain(&mut self.rest).for_each(|stage| stage.accept(token));
+    }
+
+    /// Draws one of the tokens that `allowed` lets through.
+    pub(super) fn choose(&mut self, logits: &mut dyn Logits, allowed: &mut Filter<'_>) -> Result<Token, Error> {
+        if !self.gather_from_shortlist(logits, allowed)? {
+            self.gather_from_row(logits.all(), allowed)?;
+        }
+        if self.candidates.is_empty() {
+            return Err(Error::Invalid("the grammar and the logit biases leave no token to choose".into()));
+        }
+        let drawn = Stage::apply(&mut self.rest, &mut self.candidates, self.keep.is_some());
+        let drawn = drawn.map(|place| self.candidates[place]).filter(|candidate| !candidate.probability.is_nan());
+        let drawn = drawn.ok_or_else(|| Error::Invalid("the sampling settings leave no token to choose".into()))?;
+        Ok(drawn.token)
+    }
+
+    /// Takes `token` as the only choice.
+    pub(super) fn impose(&mut self, token: Token) -> Token {
+        self.candidates.clear();
+        self.candidates.push(Candidate { token, logit: 0.0, probability: 1.0 });
+        token
+    }
+
+    /// What the last token was drawn from.
+    pub(super) fn survivors(&self) -> &[Candidate] {
+        &self.candidates
+    }
+
+    fn gather_from_shortlist(&mut self, logits: &mut dyn Logits, allowed: &mut Filter<'_>) -> Result<bool, Error> {
+        let Some(keep) = self.keep.filter(|_| self.only_lowers) else { return Ok(false) };
+        let shortlist = logits.shortlist();
+        if shortlist.candidates.len() < keep {
+            return Ok(false);
+        }
+        logits::check(shortlist.candidates.iter().map(|&(_, logit)| logit))?;
+        self.candidates.clear();
+        self.candidates.extend(shortlist.candidates.iter().map(|&(token, logit)| Candidate {
+            token,
+            logit: logit + self.biases.get(&token).unwrap_or(&0.0),
+            probability: 0.0,
+        }));
+        Stage::apply(&mut self.lead, &mut self.candidates, false);
+        // A token at the floor may tie with one outside the shortlist.
+        let sure = self.candidates.iter().filter(|candidate| candidate.logit > shortlist.floor);
+        self.candidates = best(sure.map(bounded), keep, allowed);
+        Ok(self.candidates.len() == keep)
+    }
+
+    fn gather_from_row(&mut self, row: &[f32], allowed: &mut Filter<'_>) -> Result<(), Error> {
+        logits::check(row.iter().copied())?;
+        self.candidates.clear();
+        self.candidates.extend((0..).zip(row).map(|(id, &logit)| Candidate {
+            token: Token(id),
+            logit,
+            probability: 0.0,
+        }));
+        for (token, bias) in &self.biases {
+            if let Some(candidate) = self.candidates.get_mut(token.0 as usize) {
+                candidate.logit += bias;
+            }
+        }
+        Stage::apply(&mut self.lead, &mut self.candidates, false);
+        match self.keep {
+            Some(keep) => {
+                let best = best(self.candidates.iter().map(bounded), keep, allowed);
+                self.candidates.clear();
+                self.candidates.extend(best);
+            }
+            None => self.candidates.retain_mut(|candidate| {
+                *candidate = bounded(candidate);
+                candidate.logit > f32::NEG_INFINITY && allowed(candidate.token)
+            }),
+        }
+        Ok(())
+    }
+}
+
+fn bounded(candidate: &Candidate) -> Candidate {
+    // Absurd penalties can make a logit that is no number. That bans the token.
+    let logit = if candidate.logit.is_nan() { f32::NEG_INFINITY } else { candidate.logit.min(HIGHEST_LOGIT) };
+    Candidate { logit, ..*candidate }
+}
+
+/// Best first. Ties go by token, so that the order of arrival never matters.
+pub(super) fn by_rank(one: &Candidate, other: &Candidate) -> Ordering {
+    other.logit.partial_cmp(&one.logit).unwrap_or(Ordering::Equal).then(one.token.cmp(&other.token))
+}
+
+/// The best `count` candidates that are possible and allowed, by rank. `allowed` is asked only about contenders.
+pub(super) fn best(
+    candidates: impl Iterator<Item = Candidate>,
+    count: usize,
+    allowed: &mut Filter<'_>,
+) -> Vec<Candidate> {
+    let mut kept = Vec::new();
+    if count == 0 {
+        return kept;
+    }
+    let mut bar = Candidate { token: Token(i32::MIN), logit: f32::NEG_INFINITY, probability: 0.0 };
+    for candidate in candidates {
+        if candidate.logit >= bar.logit && by_rank(&candidate, &bar).is_lt() && allowed(candidate.token) {
+            kept.push(candidate);
+            if kept.len() / 2 >= count {
+                bar = *kept.select_nth_unstable_by(count - 1, by_rank).1;
+                kept.truncate(count);
+            }
+        }
+    }
+    kept.sort_unstable_by(by_rank);
+    kept.truncate(count);
+    kept
+}
+
+fn has_effect(kind: SamplerKind, with: &Sampling) -> bool {
+    match kind {
+        SamplerKind::Penalties => {
+            with.repeat_last_n > 0
+                && (with.repeat_penalty, with.presence_penalty, with.frequency_penalty) != (1.0, 0.0, 0.0)
+        }
+        SamplerKind::Dry => with.dry_multiplier != 0.0 && with.dry_penalty_last_n > 0,
+        SamplerKind::TopNSigma => with.top_n_sigma > 0.0,
+        SamplerKind::TopK => with.top_k > 0,
+        SamplerKind::TypP => with.typical_p < 1.0,
+        SamplerKind::TopP => with.top_p < 1.0,
+        SamplerKind::MinP => with.min_p > 0.0,
+        SamplerKind::Xtc => with.xtc_probability > 0.0 && with.xtc_threshold <= 0.5,
+        SamplerKind::Temperature => true,
+        // It draws, so it runs last wherever it is named.
+        SamplerKind::AdaptiveP => false,
+    }
+}
+
+fn how_many_matter(stages: &[SamplerKind], with: &Sampling) -> Option<usize> {
+    use SamplerKind::{MinP, Temperature, TopK, TopNSigma, TopP};
+    let decisive = stages.iter().find(|kind| !matches!(kind, TopNSigma | TopK | TopP | MinP));
+    if decisive == Some(&Temperature) && with.temperature <= 0.0 && with.dynatemp_range <= 0.0 {
+        return Some(1);
+    }
+    (stages.first() == Some(&TopK)).then_some(with.top_k as usize)
+}
+
+/// The settings within the ranges that llama.cpp's stages can bear.
+fn checked(settings: &Sampling, context: TokenCount) -> Result<Sampling, Error> {
+    let refuse = |message: String| Err(Error::Invalid(message));
+    if !(settings.repeat_penalty.is_normal() && settings.repeat_penalty > 0.0) {
+        return refuse("repeat_penalty must be greater than 0".into());
+    }
+    if settings.mirostat > 2 {
+        return refuse("mirostat must be 0, 1 or 2".into());
+    }
+    if settings.dry_sequence_breakers.len() > MOST_BREAKERS {
+        return refuse(format!("dry_sequence_breakers may have at most {MOST_BREAKERS} entries"));
+    }
+    if settings.samplers.len() > MOST_SAMPLERS {
+        return refuse(format!("samplers may have at most {MOST_SAMPLERS} entries"));
+    }
+    // The stages allocate their whole window at once.
+    let window = |tokens: i32| u32::try_from(tokens).unwrap_or(u32::MAX).min(context.0) as i32;
+    Ok(Sampling {
+        temperature: if settings.temperature < COLDEST { 0.0 } else { settings.temperature },
+        dynatemp_range: if settings.mirostat == 0 { settings.dynatemp_range } else { 0.0 },
+        repeat_last_n: window(settings.repeat_last_n),
+        dry_penalty_last_n: window(settings.dry_penalty_last_n),
+        ..settings.clone()
+    })
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,159 @@
+//! The shortlist must never change a choice, and must be enough for the usual settings.
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use super::*;
+use crate::sampling::Shortlist;
+
+const SIZE: usize = 300;
+const CONTEXT: TokenCount = TokenCount(4096);
+
+struct Row {
+    logits: Vec<f32>,
+    best: Vec<(Token, f32)>,
+    floor: f32,
+    copied: bool,
+}
+
+impl Row {
+    fn new(logits: &[f32], listed: usize) -> Self {
+        // Reversed, so that the shortlist breaks ties the other way than the chooser does.
+        let mut best: Vec<_> = (0..logits.len()).rev().map(|id| (Token(id as i32), logits[id])).collect();
+        best.sort_by(|one, other| other.1.total_cmp(&one.1));
+        let floor = best[listed].1;
+        best.truncate(listed);
+        best.reverse();
+        Self { logits: logits.to_vec(), best, floor, copied: false }
+    }
+}
+
+impl Logits for Row {
+    fn shortlist(&mut self) -> Shortlist<'_> {
+        Shortlist { candidates: &self.best, floor: self.floor }
+    }
+
+    fn all(&mut self) -> &[f32] {
+        self.copied = true;
+        &self.logits
+    }
+}
+
+fn chooser(settings: &Sampling, biases: &[(Token, f32)]) -> Chooser {
+    Chooser::new(settings, biases.to_vec(), SIZE, CONTEXT, None).unwrap()
+}
+
+fn random_row(random: &mut StdRng, steps: u32) -> Vec<f32> {
+    (0..SIZE).map(|_| random.random_range(0..steps) as f32 / steps as f32 * 12.0 - 4.0).collect()
+}
+
+fn one_of<T: Clone + std::fmt::Debug + 'static>(values: &[T]) -> impl Strategy<Value = T> + use<T> {
+    proptest::sample::select(values.to_vec())
+}
+
+prop_compose! {
+    fn settings()(
+        seed in 0..1000_i64,
+        temperature in one_of(&[0.0, 0.7, 1.5]),
+        top_k in one_of(&[0, 1, 5, 20, 40, 1000]),
+        (top_p, min_p, typical_p) in (one_of(&[1.0, 0.9]), one_of(&[0.0, 0.05]), one_of(&[1.0, 1.0, 0.8])),
+        (repeat_penalty, presence_penalty) in (one_of(&[1.0, 1.3, 0.7]), one_of(&[0.0, 1.5, -1.0])),
+        (frequency_penalty, dry_multiplier) in (one_of(&[0.0, 0.5]), one_of(&[0.0, 0.8])),
+        (xtc_probability, top_n_sigma) in (one_of(&[0.0, 0.0, 0.5]), one_of(&[-1.0, -1.0, 1.0])),
+        samplers in prop_oneof![Just(Sampling::default().samplers), Just(Sampling::default().samplers).prop_shuffle()],
+    ) -> Sampling {
+        Sampling {
+            seed, temperature, top_k, top_p, min_p, typical_p, repeat_penalty, presence_penalty, frequency_penalty,
+            dry_multiplier, xtc_probability, top_n_sigma, samplers, ..Sampling::default()
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn a_shortlist_gives_the_tokens_of_the_whole_row(
+        settings in settings(),
+        biases in proptest::collection::vec(((0..SIZE as i32).prop_map(Token), one_of(&[-3.0, f32::NEG_INFINITY, 6.0])), 0..3),
+        steps in one_of(&[40, 1 << 20]),
+        banned_every in one_of(&[2, 7, 1000]),
+    ) {
+        let mut random = StdRng::seed_from_u64(settings.seed as u64);
+        let (mut short, mut whole) = (chooser(&settings, &biases), chooser(&settings, &biases));
+        let mut allowed = |token: Token| token.0 % banned_every != 0;
+        let logits = random_row(&mut random, steps);
+        for _ in 0..20 {
+            let token = short.choose(&mut Row::new(&logits, 64), &mut allowed).unwrap();
+            prop_assert_eq!(token, whole.choose(&mut Row::new(&logits, 0), &mut allowed).unwrap());
+            prop_assert_eq!(short.survivors(), whole.survivors());
+            short.accept(token);
+            whole.accept(token);
+        }
+    }
+
+    #[test]
+    fn the_split_chain_chooses_as_the_unsplit_one_does(settings in settings()) {
+        // Without `top_k` first, the order of the candidates is llama.cpp's own business.
+        let seed = settings.seed as u32;
+        let stages = settings.samplers.iter().map(|&kind| Stage::new(kind, &settings, seed, None));
+        let mut stages: Vec<_> = stages.chain([Stage::draw(seed)]).map(Result::unwrap).collect();
+        let mut split = chooser(&settings, &[]);
+        let logits = random_row(&mut StdRng::seed_from_u64(seed.into()), 1 << 24);
+        for _ in 0..20 {
+            let mut all: Vec<_> =
+                (0..).zip(&logits).map(|(id, &logit)| Candidate { token: Token(id), logit, probability: 0.0 }).collect();
+            let place = Stage::apply(&mut stages, &mut all, false).unwrap();
+            let token = split.choose(&mut Row::new(&logits, 64), &mut |_| true).unwrap();
+            prop_assert_eq!(token, all[place].token);
+            split.accept(token);
+            stages.iter_mut().for_each(|stage| stage.accept(token));
+        }
+    }
+}
+
+#[test]
+fn the_usual_settings_never_copy_the_row() {
+    let qwen = Sampling { top_k: 20, presence_penalty: 1.5, ..Sampling::default() };
+    let greedy = Sampling { top_k: 0, temperature: 0.0, ..Sampling::default() };
+    let mut random = StdRng::seed_from_u64(1);
+    for settings in [Sampling::default(), qwen, greedy] {
+        let mut chooser = chooser(&Sampling { seed: 1, ..settings }, &[(Token(7), f32::NEG_INFINITY)]);
+        for _ in 0..100 {
+            let mut row = Row::new(&random_row(&mut random, 1 << 20), 64);
+            let token = chooser.choose(&mut row, &mut |_| true).unwrap();
+            chooser.accept(token);
+            assert!(!row.copied);
+        }
+    }
+}
+
+#[test]
+fn logits_that_are_not_numbers_are_an_error() {
+    for (bad, listed) in [(f32::NAN, 0), (f32::NAN, 64), (f32::INFINITY, 0), (f32::INFINITY, 64)] {
+        let mut logits = vec![0.0; SIZE];
+        logits[5] = bad;
+        let result = chooser(&Sampling::default(), &[]).choose(&mut Row::new(&logits, listed), &mut |_| true);
+        assert!(matches!(result, Err(Error::Internal(_))), "{result:?}");
+    }
+}
+
+#[test]
+fn banning_every_token_is_an_error() {
+    let bans: Vec<_> = (0..SIZE as i32).map(|id| (Token(id), f32::NEG_INFINITY)).collect();
+    for (top_k, mirostat) in [(40, 0), (0, 0), (40, 1), (40, 2)] {
+        let mut chooser = chooser(&Sampling { top_k, mirostat, ..Sampling::default() }, &bans);
+        let result = chooser.choose(&mut Row::new(&[0.0; SIZE], 64), &mut |_| true);
+        assert!(matches!(result, Err(Error::Invalid(_))), "{result:?}");
+    }
+}
+
+#[test]
+fn a_tiny_temperature_and_a_huge_bias_take_the_best_token() {
+    for temperature in [1e-30, 1e-5, 0.5] {
+        let mut chooser = chooser(&Sampling { temperature, ..Sampling::default() }, &[(Token(9), f32::MAX); 2]);
+        assert_eq!(chooser.choose(&mut Row::new(&[1.0; SIZE], 64), &mut |_| true), Ok(Token(9)));
+    }
+}

@@ -1,0 +1,138 @@
+//! The Decoder gRPC service.
+
+use std::sync::{Arc, OnceLock};
+
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use sublet_domain::{Error, Event, Media, ModelInfo, Request, Token};
+use sublet_llama::Model;
+use sublet_proto::v1::decoder_server::{Decoder, DecoderServer};
+use sublet_proto::{to_status, v1};
+use sublet_sockets::MAX_MESSAGE_BYTES;
+use tokio::sync::{Semaphore, mpsc};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Response, Status};
+use tracing::{Instrument, info_span};
+
+use crate::engine::Engine;
+use crate::prompt::{self, Prompter, TextConfig};
+use crate::reply;
+
+/// How many requests are rendered and tokenized at once, so that they leave cores to the engine.
+const TEXT_WORKERS: usize = 4;
+/// How many events may wait for a caller. Beyond that, tokens wait.
+const WAITING_EVENTS: usize = 32;
+
+type Call<T> = tonic::Request<T>;
+type Answer<T> = Result<Response<T>, Status>;
+
+/// Answers the gateway. Every call is UNAVAILABLE until [`Self::ready`].
+#[derive(Clone)]
+pub struct DecoderService(Arc<Inner>);
+
+struct Inner {
+    config: TextConfig,
+    loaded: OnceLock<(Arc<Prompter>, Engine)>,
+    workers: Arc<Semaphore>,
+}
+
+impl DecoderService {
+    pub fn new(config: TextConfig) -> Self {
+        Self(Arc::new(Inner { config, loaded: OnceLock::new(), workers: Arc::new(Semaphore::new(TEXT_WORKERS)) }))
+    }
+
+    /// The service as tonic routes to it.
+    pub fn server(&self) -> DecoderServer<Self> {
+        DecoderServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+
+    /// Begins to answer, unless the chat template is unusable.
+    pub fn ready(&self, model: Arc<Model>, engine: Engine, info: ModelInfo) -> Result<(), Error> {
+        let prompter = Prompter::new(model, self.0.config.clone(), info)?;
+        self.0.loaded.get_or_init(|| (Arc::new(prompter), engine));
+        Ok(())
+    }
+
+    fn loaded(&self) -> Result<&(Arc<Prompter>, Engine), Error> {
+        self.0.loaded.get().ok_or_else(|| Error::Unavailable("the model is loading".into()))
+    }
+
+    async fn work<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Prompter) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let prompter = Arc::clone(&self.loaded()?.0);
+        let permit = Arc::clone(&self.0.workers).acquire_owned().await;
+        let task = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            work(&prompter)
+        });
+        task.await.map_err(|error| Error::Internal(format!("preparing the request failed: {error}")))?
+    }
+
+    async fn start(&self, request: v1::PreparedRequest) -> Result<mpsc::Receiver<Result<Event, Error>>, Error> {
+        let request = Request::<Media>::try_from(request)?;
+        let span = info_span!("generate");
+        let (job_span, prompt_span) = (span.clone(), info_span!(parent: &span, "prompt"));
+        let prepare = move |prompter: &Prompter| Ok((prompter.prepare(&request, job_span)?, request.options));
+        let ((job, reader), options) = self.work(prepare).instrument(prompt_span).await?;
+
+        let accepted = Event::Accepted { prompt_tokens: prompt::length(&job.prompt) };
+        let events = self.loaded()?.1.submit(job)?;
+        let (sender, receiver) = mpsc::channel(WAITING_EVENTS);
+        let relay = async move {
+            if sender.send(Ok(accepted)).await.is_ok() {
+                reply::relay(events, reader, &options, &sender).await;
+            }
+        };
+        tokio::spawn(relay.instrument(span));
+        Ok(receiver)
+    }
+}
+
+#[tonic::async_trait]
+impl Decoder for DecoderService {
+    type GenerateStream = BoxStream<'static, Result<v1::Event, Status>>;
+
+    async fn generate(&self, call: Call<v1::PreparedRequest>) -> Answer<Self::GenerateStream> {
+        let events = ReceiverStream::new(self.start(call.into_inner()).await.map_err(to_status)?);
+        Ok(Response::new(events.map(|event| event.map(v1::Event::from).map_err(to_status)).boxed()))
+    }
+
+    async fn render(&self, call: Call<v1::PreparedRequest>) -> Answer<v1::RenderedPrompt> {
+        answer(self.work(|prompter| prompter.render(&call.into_inner().try_into()?)).await)
+    }
+
+    async fn embed(&self, _: Call<v1::PreparedRequest>) -> Answer<v1::Embedding> {
+        Err(to_status(Error::Unsupported("this server makes no embeddings".into())))
+    }
+
+    async fn tokenize(&self, call: Call<v1::TokenizeRequest>) -> Answer<v1::TokenizeResponse> {
+        let v1::TokenizeRequest { text, add_special, parse_special, with_pieces } = call.into_inner();
+        let tokenize = move |prompter: &Prompter| {
+            let tokens = prompter.tokenize(&text, add_special, parse_special)?;
+            let pieces =
+                tokens.iter().filter(|_| with_pieces).map(|&token| prompter.vocabulary().piece(token).to_vec());
+            let pieces = pieces.map(Into::into).collect();
+            Ok(v1::TokenizeResponse { tokens: tokens.iter().map(|token| token.0).collect(), pieces })
+        };
+        answer(self.work(tokenize).await)
+    }
+
+    async fn detokenize(&self, call: Call<v1::DetokenizeRequest>) -> Answer<v1::DetokenizeResponse> {
+        let tokens: Vec<_> = call.into_inner().tokens.into_iter().map(Token).collect();
+        answer(self.work(move |prompter| Ok(v1::DetokenizeResponse { text: prompter.detokenize(&tokens)? })).await)
+    }
+
+    async fn describe(&self, _: Call<v1::GetModelRequest>) -> Answer<v1::ModelInfo> {
+        answer(self.loaded().map(|(prompter, _)| prompter.info().clone()))
+    }
+
+    async fn status(&self, _: Call<v1::GetStatusRequest>) -> Answer<v1::EngineStatus> {
+        answer(self.loaded().map(|(_, engine)| engine.status()))
+    }
+}
+
+fn answer<T>(outcome: Result<impl Into<T>, Error>) -> Answer<T> {
+    outcome.map(|value| Response::new(value.into())).map_err(to_status)
+}
