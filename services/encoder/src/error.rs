@@ -15,9 +15,9 @@ pub enum Error {
     /// The decoder computes on another device.
     #[error("the decoder's arena is on another device than the encoder: start both with the same device")]
     WrongDevice,
-    /// The kernel gave no pidfd.
-    #[error("cannot open a pidfd, which the lease needs (Linux 5.3 or later; --mmproj-mode resident needs none): {0}")]
-    Pidfd(std::io::Error),
+    /// The decoder would have no way to see this process die.
+    #[error("the lease needs pidfds or /proc, and this system has neither ({0}): use --mmproj-mode resident")]
+    NoProof(std::io::Error),
     /// The gRPC server failed.
     #[error("the encoder's server failed: {0}")]
     Server(#[from] tonic::transport::Error),

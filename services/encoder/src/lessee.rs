@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use sublet_domain::Error as RequestError;
-use sublet_lease::{Limits, Offer, OfferWords};
+use sublet_lease::{Limits, Offer, OfferWords, Proof};
 use sublet_proto::v1::hold_request::{self, Step};
 use sublet_proto::v1::lease_client::LeaseClient;
 use sublet_proto::v1::{HoldRequest, HoldResponse, hold_response};
@@ -107,10 +108,12 @@ async fn follow_decoders(
     device: Device,
     attached: &watch::Sender<Option<Arc<Attachment>>>,
 ) -> Result<std::convert::Infallible, Error> {
-    let myself = rustix::process::pidfd_open(rustix::process::getpid(), rustix::process::PidfdFlags::empty())
-        .map_err(|errno| Error::Pidfd(errno.into()))?;
+    let (proof, myself) = match pidfd_open(getpid(), PidfdFlags::empty()) {
+        Ok(pidfd) => (Proof::Pidfd, pidfd),
+        Err(_) => (Proof::StatFile, std::fs::File::open("/proc/self/stat").map_err(Error::NoProof)?.into()),
+    };
     loop {
-        if let Ok((mut stream, offer, descriptor)) = shake_hands(sockets, &myself).await {
+        if let Ok((mut stream, offer, descriptor)) = shake_hands(sockets, proof, &myself).await {
             if offer.on_gpu != (device == Device::Cuda) {
                 return Err(Error::WrongDevice);
             }
@@ -126,9 +129,13 @@ async fn follow_decoders(
     }
 }
 
-async fn shake_hands(sockets: &Sockets, myself: &OwnedFd) -> std::io::Result<(UnixStream, Offer, OwnedFd)> {
+async fn shake_hands(
+    sockets: &Sockets,
+    proof: Proof,
+    myself: &OwnedFd,
+) -> std::io::Result<(UnixStream, Offer, OwnedFd)> {
     let mut stream = sockets.connect(Socket::Arena).await?;
-    send_descriptor(&mut stream, &[0], myself.as_fd()).await?;
+    send_descriptor(&mut stream, &[proof as u8], myself.as_fd()).await?;
     let mut offer = OfferWords::default();
     let descriptor = receive_descriptor(&mut stream, offer.as_flattened_mut()).await?;
     Ok((stream, offer.into(), descriptor))

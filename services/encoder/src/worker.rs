@@ -60,6 +60,9 @@ impl Worker {
         let Some(lessee) = &mut self.lessee else {
             return Ok(Ok((self.compute(&task.picture, None, &mut cost)?, cost)));
         };
+        // A request that fails may have been granted unheard, and the next grant would call that arena intact.
+        let uploaded_to = self.uploaded_to.take();
+        tracing::debug!("asking for the arena");
         let asked = Instant::now();
         let granted = stop.run_until_cancelled(lessee.hold()).instrument(info_span!("lease.wait"));
         let hold = match self.runtime.block_on(granted) {
@@ -69,9 +72,7 @@ impl Worker {
         };
         cost.lease_wait = asked.elapsed();
         tracing::debug!(epoch = hold.epoch, "holding the arena");
-        if !hold.intact {
-            self.uploaded_to = None;
-        }
+        self.uploaded_to = uploaded_to.filter(|_| hold.intact);
         let rows = (!task.abandoned.is_cancelled()).then(|| {
             self.swap_in(&hold, &mut cost)?;
             self.compute(&task.picture, Some(&hold), &mut cost)

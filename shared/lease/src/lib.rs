@@ -8,5 +8,5 @@ mod offer;
 mod terms;
 
 pub use lease::Lease;
-pub use offer::{Offer, OfferWords};
+pub use offer::{Offer, OfferWords, Proof};
 pub use terms::{Action, Epoch, Grant, Lessee, Limits, Tenant};

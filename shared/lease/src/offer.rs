@@ -1,8 +1,25 @@
-//! What the decoder sends with the arena's descriptor, in answer to the encoder's pidfd.
+//! Attaching: the encoder sends a descriptor of its process, and the decoder answers with the arena's.
 
 use sublet_domain::Bytes;
 
 use crate::Lessee;
+
+/// What kind of descriptor will prove the encoder's death. On the socket it is one byte.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Proof {
+    /// A pidfd.
+    Pidfd,
+    /// Its `/proc/self/stat`, where there are no pidfds: gVisor, which many GPU clouds use, and Linux before 5.3.
+    StatFile,
+}
+
+impl Proof {
+    /// The kind that `byte` names.
+    pub fn from_byte(byte: u8) -> Option<Self> {
+        [Self::Pidfd, Self::StatFile].into_iter().find(|&proof| proof as u8 == byte)
+    }
+}
 
 /// The terms on which an encoder attaches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

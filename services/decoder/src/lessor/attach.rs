@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use sublet_lease::{Lessee, Offer, OfferWords};
+use sublet_lease::{Lessee, Offer, OfferWords, Proof};
 use sublet_sockets::{Listener, receive_descriptor, send_descriptor};
 use sublet_vram::{Arena, Device};
 use tokio::io::AsyncReadExt;
@@ -33,7 +33,9 @@ pub(super) async fn serve(listener: Listener, desk: Arc<Desk>, arena: Arc<Arena>
 }
 
 async fn attach(mut stream: UnixStream, desk: Arc<Desk>, arena: Arc<Arena>) -> io::Result<()> {
-    let process = Process(receive_descriptor(&mut stream, &mut [0]).await?);
+    let mut proof = [0];
+    let descriptor = receive_descriptor(&mut stream, &mut proof).await?;
+    let process = Process::new(Proof::from_byte(proof[0]).ok_or(io::ErrorKind::InvalidData)?, descriptor);
     let lessee = Lessee(rand::random());
     desk.lock().attached.insert(lessee, Arc::new(process));
     let offer = Offer { lessee, size: arena.region().size, on_gpu: arena.device() == Device::Cuda };
