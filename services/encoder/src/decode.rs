@@ -26,6 +26,9 @@ pub(crate) fn decode(file: &[u8], max_pixels: u64) -> Result<RgbImage, Error> {
     reader.limits(limits);
     let mut decoder = reader.into_decoder().map_err(broken)?;
     check_size(decoder.dimensions(), max_pixels)?;
+    if format == ImageFormat::Jpeg && !is_whole_jpeg(file) {
+        return Err(Error::Invalid("cannot read the JPEG picture: the file is cut short".into()));
+    }
     // Viewers show a picture with damaged metadata as it is stored.
     let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
     let mut picture = DynamicImage::from(over_white(DynamicImage::from_decoder(decoder).map_err(broken)?));
@@ -56,6 +59,27 @@ fn check_size((width, height): (u32, u32), max_pixels: u64) -> Result<(), Error>
         pixels if pixels > max_pixels => refuse(format!("and the limit is {max_pixels} in all")),
         _ if width.max(height) > LONGEST_SIDE => refuse(format!("and the limit is {LONGEST_SIDE} a side")),
         _ => Ok(()),
+    }
+}
+
+/// The JPEG decoder fills in what is missing with grey. Segments are skipped by their lengths up to the first scan,
+/// because the thumbnail in one of them has an end marker of its own.
+fn is_whole_jpeg(file: &[u8]) -> bool {
+    const START_OF_IMAGE: u8 = 0xd8;
+    const END_OF_IMAGE: u8 = 0xd9;
+    const START_OF_SCAN: u8 = 0xda;
+    let mut rest = file;
+    loop {
+        rest = match rest {
+            [0xff, START_OF_SCAN, scans @ ..] => {
+                return scans.windows(2).rev().any(|pair| pair == [0xff, END_OF_IMAGE]);
+            }
+            [0xff, 0xc0..START_OF_IMAGE | 0xdb..=0xfe, high, low, ..] => {
+                rest.get(2 + usize::from(u16::from_be_bytes([*high, *low]))..).unwrap_or_default()
+            }
+            [_, after @ ..] => after,
+            [] => return false,
+        };
     }
 }
 
