@@ -22,6 +22,8 @@ pub struct Config {
     pub aliases: Vec<String>,
     /// The keys that callers may present. Without any, none is asked for.
     pub api_keys: Vec<String>,
+    /// The origins of the web pages that may call. `*` is any, and `localhost` is none but the server's own.
+    pub cors_origins: Vec<String>,
     /// Serve both ports over TLS.
     pub tls: Option<TlsFiles>,
     /// The folder that `file://` pictures may come from.
@@ -43,25 +45,4 @@ pub struct TlsFiles {
     pub certificate: PathBuf,
     /// Its private key.
     pub key: PathBuf,
-}
-
-impl Config {
-    /// The defaults: loopback, ports 8080 and 8081, no key, no pictures.
-    pub fn new(sockets: Sockets) -> Self {
-        Self {
-            sockets,
-            host: "127.0.0.1".to_owned(),
-            port: 8080,
-            grpc_port: 8081,
-            vision: false,
-            aliases: Vec::new(),
-            api_keys: Vec::new(),
-            tls: None,
-            media_path: None,
-            allow_private_urls: false,
-            slots_endpoint: true,
-            timeout: Duration::from_secs(600),
-            drain: Duration::from_secs(10),
-        }
-    }
 }

@@ -1,5 +1,64 @@
-//! HTTP dialects and the public gRPC service.
+//! HTTP dialects and the public gRPC service. It depends on neither llama.cpp nor CUDA.
 
+mod backend;
 mod config;
+mod error;
+mod grpc;
+mod http;
+mod keys;
+mod limits;
+mod net;
+mod pictures;
 
-pub use config::{Config, TlsFiles};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::backend::Backend;
+pub use crate::config::{Config, TlsFiles};
+pub use crate::error::Error;
+use crate::net::{Port, Protocol};
+
+/// The time for replies that were cut off to tell their clients so.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+/// Serves both ports until `shutdown`, and then lets the replies under way finish for up to [`Config::drain`].
+pub async fn serve(config: Config, shutdown: CancellationToken) -> Result<(), Error> {
+    let http_port = Port::bind(&config, Protocol::Http).await?;
+    let grpc_port = Port::bind(&config, Protocol::Grpc).await?;
+    let cut_off = CancellationToken::new();
+    let backend = Arc::new(Backend::new(config, cut_off.clone())?);
+    let (http_routes, grpc_routes) = (http::routes(&backend), grpc::routes(&backend, shutdown.clone())?);
+    announce(&backend.config, &http_port, &grpc_port);
+
+    let connections = TaskTracker::new();
+    tokio::join!(
+        http_port.serve(http_routes, &connections, &shutdown),
+        grpc_port.serve(grpc_routes, &connections, &shutdown),
+    );
+    connections.close();
+    if timeout(backend.config.drain, connections.wait()).await.is_err() {
+        tracing::warn!("stopping with {} connections still open", connections.len());
+        cut_off.cancel();
+        timeout(LAST_WORDS, connections.wait()).await.ok();
+    }
+    Ok(())
+}
+
+fn announce(config: &Config, http: &Port, grpc: &Port) {
+    let scheme = if config.tls.is_some() { "https" } else { "http" };
+    tracing::info!("listening on {scheme}://{}, and for gRPC on {}", http.address, grpc.address);
+    if config.api_keys.is_empty() && !http.address.ip().to_canonical().is_loopback() {
+        tracing::warn!("anyone who can reach this machine can use the server; set --api-key to prevent that");
+    }
+}
+
+/// Makes property tests repeatable.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

@@ -1,5 +1,7 @@
 //! gRPC over the sockets, with HTTP/2 sized for embeddings.
 
+use std::time::Duration;
+
 use hyper_util::rt::TokioIo;
 use tonic::transport::{Channel, Endpoint, Server};
 
@@ -14,6 +16,7 @@ const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = (1 << 31) - 1;
 /// Dropping a stream is how a request is cancelled. h2 takes 20 in a burst for an attack and closes the connection.
 const CANCELLED_STREAMS: usize = 1 << 16;
+const PING_INTERVAL: Duration = Duration::from_secs(2);
 
 /// A tonic server for [`crate::Listener::incoming`].
 pub fn server() -> Server {
@@ -27,18 +30,29 @@ pub fn server() -> Server {
 impl Sockets {
     /// A channel that connects on first use, and again after the service restarts. Call it inside a tokio runtime.
     pub fn channel(&self, socket: Socket) -> Channel {
+        self.connect_lazily(endpoint(), socket)
+    }
+
+    /// As [`Self::channel`], but calls under way fail if the service ignores pings for `patience`, as a frozen one does.
+    pub fn watched_channel(&self, socket: Socket, patience: Duration) -> Channel {
+        self.connect_lazily(endpoint().http2_keep_alive_interval(PING_INTERVAL).keep_alive_timeout(patience), socket)
+    }
+
+    fn connect_lazily(&self, endpoint: Endpoint, socket: Socket) -> Channel {
         let sockets = self.clone();
-        let connector = tower::service_fn(move |_: http::Uri| {
+        endpoint.connect_with_connector_lazy(tower::service_fn(move |_: http::Uri| {
             let sockets = sockets.clone();
             async move { sockets.connect(socket).await.map(TokioIo::new) }
-        });
-        // The connector ignores the address; HTTP/2 only needs some authority.
-        Endpoint::from_static("http://sublet")
-            .max_frame_size(FRAME_BYTES)
-            .initial_stream_window_size(STREAM_WINDOW_BYTES)
-            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-            .http2_max_concurrent_reset_streams(CANCELLED_STREAMS)
-            .http2_max_local_error_reset_streams(None)
-            .connect_with_connector_lazy(connector)
+        }))
     }
+}
+
+fn endpoint() -> Endpoint {
+    // The connector ignores the address; HTTP/2 only needs some authority.
+    Endpoint::from_static("http://sublet")
+        .max_frame_size(FRAME_BYTES)
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .http2_max_concurrent_reset_streams(CANCELLED_STREAMS)
+        .http2_max_local_error_reset_streams(None)
 }

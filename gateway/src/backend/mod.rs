@@ -1,0 +1,124 @@
+//! The decoder and the encoder, as every dialect sees them: in domain types.
+
+mod check;
+mod health;
+mod prepare;
+mod replies;
+
+use std::path::Path;
+
+use futures::future::try_join_all;
+use sublet_domain::{EngineStatus, Error, Media, ModelInfo, PromptEmbedding, RenderedPrompt, Request};
+use sublet_proto::v1::decoder_client::DecoderClient;
+use sublet_proto::{from_status, v1};
+use sublet_sockets::{MAX_MESSAGE_BYTES, Socket};
+use sublet_telemetry::traced;
+use tokio::sync::OnceCell;
+use tokio_util::sync::CancellationToken;
+use tonic::transport::Channel;
+use tonic::{Response, Status};
+
+pub use self::replies::{Replies, Reply};
+use crate::pictures::{Loader, Picture};
+use crate::{Config, limits};
+
+/// What all requests share.
+pub struct Backend {
+    pub config: Config,
+    decoder: Channel,
+    encoder: Option<Channel>,
+    pictures: Loader,
+    name: OnceCell<String>,
+    cut_off: CancellationToken,
+}
+
+impl Backend {
+    /// `cut_off` ends the replies under way with an error.
+    pub fn new(config: Config, cut_off: CancellationToken) -> Result<Self, crate::Error> {
+        let channel = |socket| config.sockets.watched_channel(socket, limits::FROZEN_TIME);
+        Ok(Self {
+            decoder: channel(Socket::Decoder),
+            encoder: config.vision.then(|| channel(Socket::Encoder)),
+            pictures: Loader::new(&config)?,
+            name: OnceCell::new_with(config.aliases.first().cloned()),
+            cut_off,
+            config,
+        })
+    }
+
+    /// Starts one reply to `request`.
+    pub async fn reply(&self, request: Request<impl Into<Picture>>) -> Result<Replies, Error> {
+        self.generate(vec![self.prepare(request).await?], 1).await
+    }
+
+    /// Starts `choices` replies to each request. A request's replies have neighbouring indices.
+    pub async fn generate(&self, mut requests: Vec<Request<Media>>, choices: usize) -> Result<Replies, Error> {
+        if choices > 1 {
+            let default_seed = self.model().await?.sampling.seed;
+            let copies = |request| (0..choices).map(move |choice| reseeded(request, choice, default_seed));
+            requests = requests.iter().flat_map(copies).collect();
+        }
+        let calls = requests
+            .into_iter()
+            .map(|request| async { answer(self.decoder().generate(traced(v1::PreparedRequest::from(request))).await) });
+        Replies::accept(try_join_all(calls).await?, &self.cut_off).await
+    }
+
+    pub async fn render(&self, request: Request<Media>) -> Result<RenderedPrompt, Error> {
+        answer(self.decoder().render(traced(v1::PreparedRequest::from(request))).await).map(Into::into)
+    }
+
+    /// The prompt's vector, of unit length.
+    pub async fn embed(&self, request: Request<Media>) -> Result<PromptEmbedding, Error> {
+        let mut embedding = answer(self.decoder().embed(traced(v1::PreparedRequest::from(request))).await)?;
+        let length = embedding.values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+        if length > 0.0 {
+            embedding.values.iter_mut().for_each(|value| *value = (f64::from(*value) / length) as f32);
+        }
+        Ok(embedding.into())
+    }
+
+    pub async fn tokenize(&self, request: v1::TokenizeRequest) -> Result<v1::TokenizeResponse, Error> {
+        answer(self.decoder().tokenize(traced(request)).await)
+    }
+
+    pub async fn detokenize(&self, request: v1::DetokenizeRequest) -> Result<v1::DetokenizeResponse, Error> {
+        answer(self.decoder().detokenize(traced(request)).await)
+    }
+
+    /// Asked anew each time: a restarted decoder may have fitted another context.
+    pub async fn model(&self) -> Result<ModelInfo, Error> {
+        answer(self.decoder().describe(v1::GetModelRequest {}).await)?.try_into()
+    }
+
+    pub async fn status(&self) -> Result<EngineStatus, Error> {
+        answer(self.decoder().status(v1::GetStatusRequest {}).await).map(Into::into)
+    }
+
+    /// The model's name in the API.
+    pub async fn name(&self) -> Result<&str, Error> {
+        let file_name = || async {
+            let path = self.model().await?.path;
+            Ok(Path::new(&path).file_name().unwrap_or_default().to_string_lossy().into_owned())
+        };
+        self.name.get_or_try_init(file_name).await.map(String::as_str)
+    }
+
+    fn decoder(&self) -> DecoderClient<Channel> {
+        DecoderClient::new(self.decoder.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+}
+
+fn answer<T>(outcome: Result<Response<T>, Status>) -> Result<T, Error> {
+    outcome.map(Response::into_inner).map_err(|status| from_status(status, "decoder"))
+}
+
+/// With one fixed seed, every choice would be the same.
+fn reseeded(request: &Request<Media>, choice: usize, default_seed: i64) -> Request<Media> {
+    let mut request = request.clone();
+    let seed = request.options.sampling.seed.unwrap_or(default_seed);
+    if seed >= 0 {
+        request.options.sampling.seed = Some(seed.wrapping_add(choice as i64) & i64::MAX);
+    }
+    request
+}

@@ -1,0 +1,74 @@
+//! From a caller's request to one that the decoder can run: checked, with every picture laid out.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use sublet_domain::{Error, Media, MediaFile, Request};
+use sublet_proto::v1::encoder_client::EncoderClient;
+use sublet_proto::{from_status, v1};
+use sublet_telemetry::traced;
+use tonic::transport::Channel;
+
+use super::Backend;
+use super::check::check;
+use super::health::complaint;
+use crate::limits;
+use crate::pictures::Picture;
+
+const RESTART_POLL: Duration = Duration::from_millis(100);
+
+impl Backend {
+    pub async fn prepare(&self, mut request: Request<impl Into<Picture>>) -> Result<Request<Media>, Error> {
+        check(&mut request)?;
+        let Request { input, media, options } = request;
+        let pictures: Vec<Picture> = media.into_iter().map(Into::into).collect();
+        let mut prepared =
+            stream::iter(pictures).map(|picture| self.lay_out(picture)).buffered(limits::PICTURES_AT_ONCE);
+        let (mut media, mut bytes) = (Vec::new(), 0);
+        while let Some(medium) = prepared.try_next().await? {
+            bytes += medium.data.len();
+            if bytes > limits::BODY_BYTES {
+                let limit = limits::BODY_BYTES >> 20;
+                return Err(Error::Invalid(format!("the request's pictures add up to more than {limit} MiB")));
+            }
+            media.push(medium);
+        }
+        Ok(Request { input, media, options })
+    }
+
+    async fn lay_out(&self, picture: Picture) -> Result<Media, Error> {
+        let Some(encoder) = &self.encoder else {
+            let origin = picture.origin;
+            return Err(Error::Invalid(format!("{origin}: pictures need a server started with --mmproj")));
+        };
+        let MediaFile { data, origin } = self.pictures.load(picture).await?;
+        let mut outcome = ask(encoder, data.clone()).await;
+        // The encoder may have died of another caller's picture, so this one gets a second chance.
+        if matches!(outcome, Err(Error::Unavailable(_))) && self.encoder_returns(encoder).await {
+            outcome = ask(encoder, data).await;
+        }
+        outcome.map_err(|error| match error {
+            Error::Invalid(cause) => Error::Invalid(format!("{origin}: {cause}")),
+            Error::Unavailable(cause) => Error::Unavailable(format!("{origin}: {cause}")),
+            other => other,
+        })
+    }
+
+    /// Waits for a restart. While the decoder is not ready either, the server is loading, and says so at once.
+    async fn encoder_returns(&self, encoder: &Channel) -> bool {
+        let well_again = async {
+            while complaint("encoder", encoder).await.is_some() {
+                tokio::time::sleep(RESTART_POLL).await;
+            }
+        };
+        complaint("decoder", &self.decoder).await.is_none()
+            && tokio::time::timeout(limits::RESTART_TIME, well_again).await.is_ok()
+    }
+}
+
+async fn ask(encoder: &Channel, data: Bytes) -> Result<Media, Error> {
+    let request = traced(v1::PrepareRequest { data: data.clone() });
+    let answer = EncoderClient::new(encoder.clone()).prepare(request).await;
+    v1::Media { data, ..answer.map_err(|status| from_status(status, "encoder"))?.into_inner() }.try_into()
+}

@@ -1,0 +1,53 @@
+//! The public gRPC port: `Inference`, health and reflection.
+
+mod health;
+mod inference;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::middleware::{self, Next};
+use axum::response::Response;
+use sublet_proto::v1::inference_server::InferenceServer;
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+use tonic::service::Routes;
+use tonic_health::pb::health_server::HealthServer;
+use tracing::Instrument;
+
+use crate::backend::Backend;
+use crate::keys::Keys;
+use crate::{Error, limits};
+
+pub fn routes(backend: &Arc<Backend>, shutdown: CancellationToken) -> Result<Router, Error> {
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(sublet_proto::INFERENCE_DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let inference = InferenceServer::new(inference::Service(Arc::clone(backend)));
+    let routes = Routes::new(inference.max_decoding_message_size(limits::BODY_BYTES))
+        .add_service(HealthServer::new(health::Service { backend: Arc::clone(backend), shutdown }))
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?);
+    let keys = Keys::new(&backend.config.api_keys);
+    Ok(routes.into_axum_router().layer(middleware::from_fn(trace)).layer(middleware::from_fn_with_state(keys, admit)))
+}
+
+async fn admit(State(keys): State<Keys>, request: Request, next: Next) -> Response {
+    if request.uri().path().starts_with("/grpc.health.v1.Health/") || keys.admit(request.headers()) {
+        return next.run(request).await;
+    }
+    Status::unauthenticated(Keys::REFUSAL).into_http()
+}
+
+async fn trace(request: Request, next: Next) -> Response {
+    let method = request.uri().path().trim_start_matches('/');
+    if !method.starts_with("sublet.v1.Inference/") {
+        return next.run(request).await;
+    }
+    let span = tracing::info_span!("grpc", otel.name = method, otel.kind = "server");
+    sublet_telemetry::follow_headers(&span, request.headers());
+    next.run(request).instrument(span).await
+}

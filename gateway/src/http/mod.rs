@@ -1,0 +1,81 @@
+//! The HTTP port: its routes, and the layers in front of them.
+//!
+//! Each dialect is a thin translation: its body to a domain request, and domain events to its replies.
+
+mod anthropic;
+mod blocks;
+mod body;
+mod conversation;
+mod error;
+mod field;
+mod layers;
+mod native;
+mod openai;
+mod options;
+mod prompt;
+mod report;
+mod responses;
+mod sse;
+mod status;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{DefaultBodyLimit, State};
+use axum::middleware::{from_fn, from_fn_with_state};
+use axum::response::Response;
+use axum::routing::{get, post};
+use http::{Method, StatusCode, Uri};
+use tower::ServiceBuilder;
+
+use self::error::ApiError;
+use self::layers::{buffer, cors, key, trace};
+use crate::backend::Backend;
+use crate::keys::Keys;
+
+type Shared = State<Arc<Backend>>;
+type Answer<T = Response> = Result<T, ApiError>;
+
+pub fn routes(backend: &Arc<Backend>) -> Router {
+    let with_or_without_v1 = Router::new()
+        .route("/chat/completions", post(openai::chat))
+        .route("/chat/completions/input_tokens", post(openai::count_tokens))
+        .route("/responses", post(responses::create))
+        .route("/responses/input_tokens", post(responses::count_tokens))
+        .route("/models", get(status::models))
+        .route("/health", get(status::health));
+    let config = &backend.config;
+    let layers = ServiceBuilder::new()
+        .layer(from_fn(trace::layer))
+        .layer(from_fn(anthropic::error_layer))
+        .layer(from_fn_with_state(cors::Origins(config.cors_origins.as_slice().into()), cors::layer))
+        .layer(from_fn_with_state(Keys::new(&config.api_keys), key::layer))
+        .layer(from_fn_with_state(buffer::Budget::new(config.timeout), buffer::layer))
+        .layer(DefaultBodyLimit::disable());
+    Router::new()
+        .nest("/v1", with_or_without_v1.clone())
+        .merge(with_or_without_v1)
+        .route("/v1/completions", post(openai::complete))
+        .route("/v1/embeddings", post(openai::embed))
+        .route("/v1/messages", post(anthropic::create))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/completion", post(native::complete))
+        .route("/completions", post(native::complete))
+        .route("/tokenize", post(native::tokenize))
+        .route("/detokenize", post(native::detokenize))
+        .route("/apply-template", post(native::apply_template))
+        .route("/props", get(status::props))
+        .route("/slots", get(status::slots))
+        .fallback(no_route)
+        .method_not_allowed_fallback(wrong_method)
+        .layer(layers)
+        .with_state(Arc::clone(backend))
+}
+
+async fn no_route(uri: Uri) -> ApiError {
+    ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()))
+}
+
+async fn wrong_method(method: Method, uri: Uri) -> ApiError {
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
+}

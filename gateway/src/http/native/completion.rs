@@ -1,0 +1,132 @@
+//! `POST /completion`.
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::IntoResponse;
+use bytes::Bytes;
+use futures::future::try_join_all;
+use serde_json::{Value, json};
+use sublet_domain::{ChosenToken, Delta, Error, Event, Request, TokenCount};
+
+use super::Echo;
+use crate::backend::Reply;
+use crate::http::field::Field;
+use crate::http::report::{self, Scores};
+use crate::http::sse::{self, Narrator, Sse};
+use crate::http::{Answer, Shared, body, options, prompt};
+use crate::limits;
+use crate::pictures::Picture;
+
+/// What a request says about its reply's form.
+struct Form {
+    choices: usize,
+    stream: bool,
+    scores: Scores,
+    return_tokens: bool,
+    timings_per_token: bool,
+    /// Paths such as `timings/predicted_n`. If there are any, the result has these alone.
+    fields: Vec<String>,
+}
+
+fn read(body: &Field) -> Result<(Vec<Request<Picture>>, Form), Error> {
+    let options = options::options(body)?;
+    let requests = prompt::requests(&body.at("prompt")?, &options, limits::REPLIES)?;
+    let form = Form {
+        choices: options::choices(body, requests.len())?,
+        stream: options.stream,
+        scores: Scores::of(&options),
+        return_tokens: body.or_default("return_tokens")?,
+        timings_per_token: body.or_default("timings_per_token")?,
+        fields: body.or_default("response_fields")?,
+    };
+    Ok((requests, form))
+}
+
+pub async fn complete(State(backend): Shared, body: Bytes) -> Answer {
+    let (requests, form) = body::read(body, read).await?;
+    let requests = prompt::prepare(&backend, requests).await?;
+    let replies = backend.generate(requests.clone(), form.choices).await?;
+    // The decoder is already reading the prompts while they are rendered again for the result.
+    let echoes = try_join_all(requests.into_iter().map(|request| Echo::of(&backend, request))).await?;
+    if form.stream {
+        let prompt_tokens = replies.prompt_tokens.clone();
+        let has_new_line = vec![false; prompt_tokens.len()];
+        return Ok(sse::respond(replies, Chunks { form, echoes, prompt_tokens, has_new_line }));
+    }
+
+    let replies = replies.whole().await?;
+    let results = replies.iter().enumerate().map(|(index, reply)| {
+        let mut result = echoes[index / form.choices].result(index, reply);
+        if form.return_tokens {
+            result["tokens"] = ids(&reply.tokens);
+        }
+        form.select(result)
+    });
+    Ok(match <[Value; 1]>::try_from(results.collect::<Vec<_>>()) {
+        Ok([only]) => Json(only).into_response(),
+        Err(several) => Json(several).into_response(),
+    })
+}
+
+impl Form {
+    fn select(&self, result: Value) -> Value {
+        if self.fields.is_empty() {
+            return result;
+        }
+        self.fields.iter().filter_map(|path| Some((path, result.pointer(&format!("/{path}"))?.clone()))).collect()
+    }
+}
+
+fn ids(tokens: &[ChosenToken]) -> Value {
+    tokens.iter().map(|token| token.chosen.token.0).collect()
+}
+
+struct Chunks {
+    form: Form,
+    echoes: Vec<Echo>,
+    prompt_tokens: Vec<TokenCount>,
+    has_new_line: Vec<bool>,
+}
+
+impl Chunks {
+    fn partial(&self, index: usize, delta: &Delta) -> Value {
+        let mut chunk = json!({
+            "index": index,
+            "content": delta.content,
+            "tokens": ids(&delta.tokens),
+            "stop": false,
+            "tokens_predicted": delta.timings.generated,
+            "tokens_evaluated": self.prompt_tokens[index],
+        });
+        if self.form.timings_per_token {
+            chunk["timings"] = report::timings(&delta.timings);
+        }
+        if let Some(scores) = self.form.scores.list(&delta.tokens) {
+            chunk["completion_probabilities"] = scores;
+        }
+        chunk
+    }
+}
+
+impl Narrator for Chunks {
+    fn event(&mut self, index: usize, event: Event, out: &mut Sse) {
+        match event {
+            Event::Accepted { .. } => {}
+            Event::Progress(progress) => {
+                let mut chunk = self.partial(index, &Delta::default());
+                chunk["prompt_progress"] = report::progress(&progress);
+                out.data(&chunk);
+            }
+            Event::Delta(delta) => {
+                self.has_new_line[index] |= delta.content.contains('\n');
+                out.data(&self.partial(index, &delta));
+            }
+            Event::Done(summary) => {
+                let mut result =
+                    self.echoes[index / self.form.choices].result(index, &Reply::join(Vec::new(), summary));
+                result["has_new_line"] = self.has_new_line[index].into();
+                out.data(&self.form.select(result));
+            }
+        }
+    }
+}

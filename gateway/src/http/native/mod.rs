@@ -1,0 +1,9 @@
+//! llama-server's own routes.
+
+mod completion;
+mod result;
+mod tokens;
+
+pub use self::completion::complete;
+pub use self::result::{Echo, settings};
+pub use self::tokens::{apply_template, detokenize, tokenize};

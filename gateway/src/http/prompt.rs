@@ -1,0 +1,72 @@
+//! Raw prompts in llama-server's forms: text, token ids, a mix, text with pictures, or a list of those.
+
+use serde_json::Value;
+use sublet_domain::{Error, Input, MEDIA_MARKER, Media, Options, RawPart, Request, Token};
+
+use super::field::Field;
+use crate::backend::Backend;
+use crate::pictures::Picture;
+
+/// One request for each prompt in `field`, of which there may be `limit`.
+pub fn requests(field: &Field, options: &Options, limit: usize) -> Result<Vec<Request<Picture>>, Error> {
+    match field.value {
+        Value::Array(items) if items.is_empty() => Err(field.refusal("must not be empty")),
+        // A number makes the array one prompt of tokens and texts.
+        Value::Array(items) if !items.iter().any(Value::is_number) => match items.len() {
+            count if count > limit => Err(field.refusal(format!("has {count} entries, and the limit is {limit}"))),
+            _ => field.items()?.map(|prompt| request(&prompt, options)).collect(),
+        },
+        _ => Ok(vec![request(field, options)?]),
+    }
+}
+
+/// Prepares the requests in turn, since each may fetch pictures.
+pub async fn prepare(backend: &Backend, requests: Vec<Request<Picture>>) -> Result<Vec<Request<Media>>, Error> {
+    let mut prepared = Vec::new();
+    for request in requests {
+        prepared.push(backend.prepare(request).await?);
+    }
+    Ok(prepared)
+}
+
+fn request(prompt: &Field, options: &Options) -> Result<Request<Picture>, Error> {
+    let (parts, media) = match prompt.value {
+        Value::Object(_) => with_pictures(prompt)?,
+        _ => (parts(prompt)?, Vec::new()),
+    };
+    Ok(Request { input: Input::Raw(parts), media, options: options.clone() })
+}
+
+/// A text, or an array of texts and token ids.
+fn parts(prompt: &Field) -> Result<Vec<RawPart>, Error> {
+    match prompt.value {
+        Value::String(text) => return Ok(vec![RawPart::Text(text.clone())]),
+        Value::Array(_) => {}
+        _ => return Err(prompt.expected("a string or an array")),
+    }
+    let mut parts = Vec::new();
+    for item in prompt.items()? {
+        match (item.value, parts.last_mut()) {
+            (Value::String(text), _) => parts.push(RawPart::Text(text.clone())),
+            (_, Some(RawPart::Tokens(tokens))) => tokens.push(Token(item.read()?)),
+            _ => parts.push(RawPart::Tokens(vec![Token(item.read()?)])),
+        }
+    }
+    Ok(parts)
+}
+
+fn with_pictures(prompt: &Field) -> Result<(Vec<RawPart>, Vec<Picture>), Error> {
+    let text: &str = prompt.get("prompt_string")?;
+    let data = prompt.at("multimodal_data")?;
+    let media: Vec<_> =
+        data.items()?.map(|item| Picture::from_url(item.read()?, &item.path)).collect::<Result<_, _>>()?;
+    let markers = text.matches(MEDIA_MARKER).count();
+    if markers != media.len() {
+        let count = media.len();
+        return Err(data.refusal(format!("has {count} pictures, but prompt_string has {MEDIA_MARKER} {markers} times")));
+    }
+    let parts = text.split(MEDIA_MARKER).enumerate().flat_map(|(index, text)| {
+        index.checked_sub(1).map(RawPart::Media).into_iter().chain([RawPart::Text(text.to_owned())])
+    });
+    Ok((parts.collect(), media))
+}

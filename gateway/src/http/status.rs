@@ -1,0 +1,93 @@
+//! The GET routes: what is loaded, and how it is doing.
+
+use axum::Json;
+use axum::extract::{RawQuery, State};
+use serde_json::{Value, json};
+use sublet_domain::{Error, MEDIA_MARKER, Options};
+
+use super::{Answer, Shared, native, report};
+
+pub async fn health(State(backend): Shared) -> Answer<Json<Value>> {
+    backend.health().await?;
+    Ok(Json(json!({ "status": "ok" })))
+}
+
+/// `data` is OpenAI's list, and `models` the one that clients of Ollama read.
+pub async fn models(State(backend): Shared) -> Answer<Json<Value>> {
+    let (model, name) = (backend.model().await?, backend.name().await?);
+    let (capabilities, inputs): (&[_], &[_]) = match backend.config.vision {
+        true => (&["completion", "multimodal"], &["text", "image"]),
+        false => (&["completion"], &["text"]),
+    };
+    Ok(Json(json!({
+        "object": "list",
+        "data": [{
+            "id": name,
+            "object": "model",
+            "created": report::now(),
+            "owned_by": "sublet",
+            "aliases": backend.config.aliases,
+            "architecture": { "input_modalities": inputs, "output_modalities": ["text"] },
+            "meta": {
+                "n_ctx": model.context,
+                "n_ctx_train": model.trained_context,
+                "n_vocab": model.vocabulary,
+                "n_embd": model.width,
+                "n_params": model.parameters,
+                "size": model.size,
+            },
+        }],
+        "models": [{
+            "name": name,
+            "model": name,
+            "type": "model",
+            "capabilities": capabilities,
+            "details": { "format": "gguf" },
+        }],
+    })))
+}
+
+pub async fn props(State(backend): Shared) -> Answer<Json<Value>> {
+    let model = backend.model().await?;
+    Ok(Json(json!({
+        "default_generation_settings": {
+            "params": native::settings(&model.sampling, &Options::default()),
+            "n_ctx": model.context,
+        },
+        "total_slots": model.slots,
+        "model_alias": backend.name().await?,
+        "model_path": model.path,
+        "modalities": { "vision": backend.config.vision, "audio": false, "video": false },
+        "media_marker": MEDIA_MARKER,
+        "endpoint_slots": backend.config.slots_endpoint,
+        "chat_template": model.chat_template,
+        "chat_template_caps": model.template_capabilities,
+        "bos_token": model.bos_token,
+        "eos_token": model.eos_token,
+        "build_info": report::BUILD,
+        // The decoder has just answered, with its model loaded.
+        "is_sleeping": false,
+    })))
+}
+
+pub async fn slots(State(backend): Shared, RawQuery(query): RawQuery) -> Answer<Json<Value>> {
+    if !backend.config.slots_endpoint {
+        return Err(Error::Unsupported("this server was started with --no-slots".into()).into());
+    }
+    let (model, status) = tokio::try_join!(backend.model(), backend.status())?;
+    let must_be_free = query.unwrap_or_default().split('&').any(|pair| pair.starts_with("fail_on_no_slot="));
+    if must_be_free && status.slots.iter().all(|slot| slot.busy) {
+        return Err(Error::Unavailable("no slot is free".into()).into());
+    }
+    let slots = status.slots.iter().enumerate().map(|(id, slot)| {
+        json!({
+            "id": id,
+            "n_ctx": model.context,
+            "speculative": model.draft_depth > 0,
+            "is_processing": slot.busy,
+            "n_prompt_tokens": slot.cached,
+            "next_token": [{ "has_next_token": slot.busy, "n_decoded": slot.generated }],
+        })
+    });
+    Ok(Json(slots.collect()))
+}

@@ -1,0 +1,36 @@
+//! The limits on what callers send. `docs/api.md` states them.
+
+use std::time::Duration;
+
+/// A request's body or gRPC message, and also the sum of its pictures.
+pub const BODY_BYTES: usize = 128 << 20;
+/// The bodies of all HTTP requests that have not begun their reply.
+pub const ALL_BODIES_BYTES: usize = 1 << 30;
+/// Values in one JSON body. A value takes 72 bytes or more in memory, and as few as two in the body.
+pub const JSON_VALUES: usize = 2_000_000;
+/// Nesting in one JSON body. llama.cpp walks schemas and template variables recursively.
+pub const JSON_DEPTH: usize = 100;
+/// Pictures in one request.
+pub const PICTURES: usize = 256;
+/// Pictures of one request that are fetched and decoded at once.
+pub const PICTURES_AT_ONCE: usize = 4;
+/// A picture behind a URL or in a file.
+pub const FETCHED_PICTURE_BYTES: usize = 32 << 20;
+/// Fetching one picture, redirects included.
+pub const FETCH_TIME: Duration = Duration::from_secs(10);
+/// Redirects on the way to one picture.
+pub const REDIRECTS: usize = 5;
+/// Replies to one request: its prompts times `n`.
+pub const REPLIES: usize = 32;
+/// Inputs of one embeddings request, as OpenAI has it.
+pub const EMBEDDING_INPUTS: usize = 2048;
+/// Alternatives reported for each token.
+pub const ALTERNATIVES: u32 = 1000;
+/// The wait for a request's head, on a new or an idle connection.
+pub const HEAD_TIME: Duration = Duration::from_secs(30);
+/// The wait for a service's answer to a health check.
+pub const HEALTH_TIME: Duration = Duration::from_secs(2);
+/// How long a service may ignore pings before the requests in it fail.
+pub const FROZEN_TIME: Duration = Duration::from_secs(20);
+/// How long a picture waits for an encoder that is being restarted.
+pub const RESTART_TIME: Duration = Duration::from_secs(20);

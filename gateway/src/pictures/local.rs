@@ -1,0 +1,38 @@
+//! Pictures from the folder named by `--media-path`.
+
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use reqwest::Url;
+use tokio::fs;
+
+use super::too_large;
+use crate::{Error, limits};
+
+/// A folder that no path or link leads out of.
+pub struct Folder(PathBuf);
+
+impl Folder {
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let unusable = |cause| Error::File { flag: "--media-path", path: path.to_owned(), cause };
+        let root = path.canonicalize().map_err(|cause| unusable(cause.to_string()))?;
+        if root.is_dir() { Ok(Self(root)) } else { Err(unusable("it is not a folder".to_owned())) }
+    }
+
+    /// Reads `reference`, which is percent-encoded, and absolute or relative to the folder.
+    pub async fn read(&self, reference: &str) -> Result<Bytes, String> {
+        // One message for all, so that a caller learns nothing about files outside.
+        let (path, size) = self.find(reference).await.ok_or("there is no such file under --media-path")?;
+        if size > limits::FETCHED_PICTURE_BYTES as u64 {
+            return Err(too_large());
+        }
+        fs::read(path).await.map(Bytes::from).map_err(|cause| format!("cannot read the file: {cause}"))
+    }
+
+    async fn find(&self, reference: &str) -> Option<(PathBuf, u64)> {
+        let path = Url::from_directory_path(&self.0).ok()?.join(reference).ok()?.to_file_path().ok()?;
+        let path = fs::canonicalize(path).await.ok().filter(|path| path.starts_with(&self.0))?;
+        let file = fs::metadata(&path).await.ok().filter(|file| file.is_file())?;
+        Some((path, file.len()))
+    }
+}
