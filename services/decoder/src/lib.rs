@@ -1,1 +1,20 @@
 //! The decoder service: the language model, its drafters and the arena.
+
+mod config;
+mod contexts;
+mod embeddings;
+mod engine;
+mod error;
+mod footprint;
+mod lessor;
+mod prompt;
+mod reply;
+mod sampling;
+mod service;
+mod start;
+
+pub use config::{Config, EngineConfig, ModelConfig, Sizes};
+pub use error::Error;
+pub use footprint::{Footprint, Planner};
+pub use prompt::TextConfig;
+pub use start::serve;

@@ -28,6 +28,8 @@ pub struct Job {
     pub cache_prompt: bool,
     /// The slot to run in, or any.
     pub slot: Option<usize>,
+    /// The longest draft, if less than the server's ceiling.
+    pub max_draft: Option<usize>,
     /// The parent of the engine's spans.
     pub span: tracing::Span,
 }

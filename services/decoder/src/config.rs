@@ -1,0 +1,88 @@
+//! The decoder's settings.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use sublet_domain::{Bytes, TokenCount};
+use sublet_llama::{CacheTypes, DeviceChoice, ModelSettings};
+use sublet_sockets::Sockets;
+
+use crate::prompt::TextConfig;
+
+/// Everything that the decoder needs to start.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Where the services meet.
+    pub sockets: Sockets,
+    /// The model, and how it computes.
+    pub model: ModelConfig,
+    /// What the memory plan chose.
+    pub sizes: Sizes,
+    /// The arena's size: at least the scratch of the [`crate::Footprint`], and what the encoder needs under a lease.
+    pub arena: Bytes,
+    /// How requests are queued, cached and drafted for.
+    pub engine: EngineConfig,
+    /// How long the encoder may wait for the arena, and hold it.
+    pub lease: sublet_lease::Limits,
+    /// Templates and defaults.
+    pub text: TextConfig,
+}
+
+/// The settings that decide, with the [`Sizes`], how much memory the decoder takes.
+#[derive(Clone, Debug)]
+pub struct ModelConfig {
+    /// Where to compute.
+    pub device: DeviceChoice,
+    /// The file, and how it is loaded. With `mtp` set, its head drafts if it has one.
+    pub weights: ModelSettings,
+    /// The formats of the model's cache.
+    pub cache: CacheTypes,
+    /// The formats of the drafter's cache.
+    pub draft_cache: CacheTypes,
+    /// Whether to use flash attention. By default, if the device can.
+    pub flash_attention: Option<bool>,
+    /// Threads for generating.
+    pub threads: u32,
+    /// Threads for reading prompts.
+    pub prompt_threads: u32,
+}
+
+/// The sizes that trade against memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sizes {
+    /// The cache that all slots share, and so the longest conversation.
+    pub context: TokenCount,
+    /// The most tokens in one pass. It is raised to hold one round of every slot.
+    pub micro_batch: u32,
+    /// How many replies run at once.
+    pub slots: u32,
+    /// The longest draft. Zero turns drafting off.
+    pub draft_depth: u32,
+}
+
+/// How requests are queued, cached and drafted for.
+#[derive(Clone, Debug)]
+pub struct EngineConfig {
+    /// The most requests that wait for a slot.
+    pub queue: usize,
+    /// Host memory for conversations that have lost their slot.
+    pub cache_ram: Bytes,
+    /// The most checkpoints of a recurrent state or sliding window, for each conversation.
+    pub checkpoints: usize,
+    /// The shortest draft. Above it the depth follows what drafts yield and cost.
+    pub min_draft_depth: u32,
+    /// A step that takes longer than this makes the decoder report itself as stuck.
+    pub step_limit: Duration,
+}
+
+impl Default for EngineConfig {
+    fn default() -> Self {
+        Self {
+            queue: 256,
+            cache_ram: Bytes::mib(8192),
+            checkpoints: 8,
+            min_draft_depth: 0,
+            step_limit: Duration::from_secs(600),
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! Chooses how deep to draft, from what drafts have yielded and what rounds have cost. It reads no clock.
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+/// A depth is kept for this many rounds. The first two after a change build and capture a graph; the median skips them.
+const STINT: usize = 8;
+/// A change of depth must promise this much, since it costs those two slow rounds.
+const MARGIN: f64 = 1.03;
+/// Until a depth has been timed, each draft is taken to add this share of a plain round. It is low, so that it gets tried.
+const HOPED_DRAFT_COST: f64 = 0.12;
+/// A reply's first rounds draft whatever the last reply taught, since it may be another kind of text.
+const OPENING_ROUNDS: u32 = 2;
+/// While nothing is drafted, this share of the time goes to guesses that are scored but not verified.
+const PROBE_SHARE: f64 = 0.01;
+
+/// How often a draft token is right when those before it were, with recent ones counting most.
+#[derive(Clone, Copy, Debug)]
+pub struct Acceptance {
+    right: f64,
+    tried: f64,
+    rounds: u32,
+}
+
+impl Default for Acceptance {
+    fn default() -> Self {
+        Self { right: 3.0, tried: 4.0, rounds: 0 }
+    }
+}
+
+impl Acceptance {
+    /// What is left of the past after each verified token, and after each probe. Probes are rare, so each says more.
+    const MEMORY: (f64, f64) = (0.985, 0.75);
+
+    /// The starting point for another reply: the same rate, lightly held.
+    pub fn handed_on(self) -> Self {
+        let fresh = Self::default();
+        Self { right: self.rate().mul_add(fresh.tried - 1.0, fresh.rate()), ..fresh }
+    }
+
+    fn rate(self) -> f64 {
+        self.right / self.tried
+    }
+
+    fn note(&mut self, right: bool, memory: f64) {
+        self.right = self.right.mul_add(memory, f64::from(right));
+        self.tried = self.tried.mul_add(memory, 1.0);
+    }
+
+    /// Notes a round. Drafts after the first wrong one say nothing.
+    pub fn record(&mut self, drafted: usize, accepted: usize) {
+        self.rounds = self.rounds.saturating_add(1);
+        (0..drafted.min(accepted + 1)).for_each(|index| self.note(index < accepted, Self::MEMORY.0));
+    }
+
+    /// Notes a guess that was scored but not verified.
+    pub fn record_probe(&mut self, right: bool) {
+        self.note(right, Self::MEMORY.1);
+    }
+
+    fn tokens_per_round(self, depth: usize) -> f64 {
+        (0..=depth).map(|drafts| self.rate().powi(drafts as i32)).sum()
+    }
+}
+
+/// What a round does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Round {
+    /// Drafts this many tokens for each slot, and verifies them.
+    Verify(usize),
+    /// Decodes one token plainly, and scores the drafter's guess at it.
+    Probe,
+}
+
+/// The depth of all running replies. They share it, because a recurrent model needs equally many rows of each.
+pub struct Depth {
+    range: RangeInclusive<usize>,
+    current: usize,
+    slots: usize,
+    /// Seconds a round, by slots and depth.
+    costs: HashMap<(usize, usize), f64>,
+    stint: Vec<f64>,
+    stayed: bool,
+    /// Seconds that probes may take.
+    probe_credit: f64,
+}
+
+impl Depth {
+    pub fn new(range: RangeInclusive<usize>) -> Self {
+        Self {
+            current: *range.end(),
+            range,
+            slots: 0,
+            costs: HashMap::new(),
+            stint: Vec::new(),
+            stayed: false,
+            probe_credit: 0.0,
+        }
+    }
+
+    /// The next round for replies with these records.
+    pub fn next(&mut self, replies: &[Acceptance]) -> Round {
+        let opening = replies.iter().any(|reply| reply.rounds < OPENING_ROUNDS);
+        if replies.len() != self.slots
+            || self.stint.len() >= STINT
+            || (opening && !self.stint.is_empty() && self.current == 0)
+        {
+            self.close_stint();
+            self.slots = replies.len();
+            self.choose(replies);
+        }
+        match self.current {
+            0 if *self.range.end() == 0 => Round::Verify(0),
+            0 if opening => Round::Verify(1),
+            0 if self.probe_credit > 0.0 => Round::Probe,
+            depth => Round::Verify(depth),
+        }
+    }
+
+    /// Notes what a round took, and how much of that went to the drafter.
+    pub fn record(&mut self, round: Round, whole: Duration, drafting: Duration) {
+        match round {
+            Round::Probe => self.probe_credit -= drafting.as_secs_f64(),
+            Round::Verify(depth) if depth == self.current => self.stint.push(whole.as_secs_f64()),
+            Round::Verify(_) => {}
+        }
+        if self.current == 0 {
+            self.probe_credit += PROBE_SHARE * whole.as_secs_f64();
+        }
+    }
+
+    fn close_stint(&mut self) {
+        let mut times = std::mem::take(&mut self.stint);
+        if times.len() < STINT {
+            return;
+        }
+        times.sort_by(f64::total_cmp);
+        let median = times[(times.len() - 1) / 2];
+        let known = self.costs.entry((self.slots, self.current)).or_insert(median);
+        if self.stayed {
+            // Nothing changed but the context's length or the machine's load, and those move every depth alike.
+            let drift = (median / *known).sqrt();
+            self.costs.iter_mut().filter(|((slots, _), _)| *slots == self.slots).for_each(|(_, cost)| *cost *= drift);
+        } else {
+            *known = known.midpoint(median);
+        }
+    }
+
+    fn cost(&self, depth: usize) -> f64 {
+        let hoped = |depth: usize| HOPED_DRAFT_COST.mul_add(depth as f64, 1.0);
+        let timed = self.range.clone().filter_map(|other| Some((other, *self.costs.get(&(self.slots, other))?)));
+        match timed.min_by_key(|(other, _)| other.abs_diff(depth)) {
+            None => hoped(depth),
+            Some((other, cost)) if other <= depth => cost * hoped(depth) / hoped(other),
+            // Hope again: at best, a round's time is in proportion to its rows.
+            Some((other, cost)) => cost * (depth + 2) as f64 / (other + 2) as f64,
+        }
+    }
+
+    fn choose(&mut self, replies: &[Acceptance]) {
+        let speed = |depth: usize| {
+            let tokens: f64 = replies.iter().map(|reply| reply.tokens_per_round(depth)).sum();
+            tokens / self.cost(depth) * if depth == self.current { MARGIN } else { 1.0 }
+        };
+        let best = self.range.clone().max_by(|&a, &b| speed(a).total_cmp(&speed(b))).unwrap_or(self.current);
+        self.stayed = best == self.current;
+        self.current = best;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    /// A machine on which a plain round takes 1 ms and each draft adds `draft_cost` of that.
+    struct Machine {
+        depth: Depth,
+        reply: Acceptance,
+        draft_cost: f64,
+        rng: StdRng,
+    }
+
+    impl Machine {
+        fn new(draft_cost: f64) -> Self {
+            Self { depth: Depth::new(0..=4), reply: Acceptance::default(), draft_cost, rng: StdRng::seed_from_u64(1) }
+        }
+
+        /// The speed of `tokens` more tokens, where plain decoding is 1.
+        fn speed(&mut self, acceptance: f64, tokens: usize) -> f64 {
+            let (mut made, mut time) = (0, 0.0);
+            while made < tokens {
+                let round = self.depth.next(&[self.reply]);
+                let drafts = if let Round::Verify(depth) = round { depth } else { 1 };
+                let right = (0..drafts).take_while(|_| self.rng.random_bool(acceptance)).count();
+                if round == Round::Probe {
+                    self.reply.record_probe(right == 1);
+                    made += 1;
+                } else {
+                    self.reply.record(drafts, right);
+                    made += 1 + right;
+                }
+                let drafting = self.draft_cost * drafts as f64;
+                self.depth.record(
+                    round,
+                    Duration::from_secs_f64((1.0 + drafting) / 1e3),
+                    Duration::from_secs_f64(drafting / 1e3),
+                );
+                time += 1.0 + drafting;
+            }
+            made as f64 / time
+        }
+    }
+
+    #[test]
+    fn the_speed_stays_near_that_of_the_best_fixed_depth() {
+        for draft_cost in [0.1, 0.25, 0.6, 1.2] {
+            for acceptance in [0.0, 0.2, 0.5, 0.8, 1.0_f64] {
+                let fixed = |depth: i32| {
+                    (0..=depth).map(|n| acceptance.powi(n)).sum::<f64>() / (1.0 + draft_cost * f64::from(depth))
+                };
+                let best = (0..=4).map(fixed).fold(0.0, f64::max);
+                let speed = Machine::new(draft_cost).speed(acceptance, 4000);
+                assert!(
+                    speed > 0.97 && speed > 0.92 * best,
+                    "{speed} of {best} at cost {draft_cost}, acceptance {acceptance}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn drafting_comes_back_when_the_text_becomes_easy() {
+        let mut machine = Machine::new(0.15);
+        machine.speed(0.0, 500);
+        assert_eq!(machine.depth.current, 0);
+        machine.speed(1.0, 200);
+        assert!(machine.speed(1.0, 200) > 2.9);
+    }
+
+    #[test]
+    fn a_floor_holds_however_bad_the_drafts_are() {
+        let mut machine = Machine { depth: Depth::new(2..=4), ..Machine::new(0.5) };
+        machine.speed(0.0, 200);
+        assert_eq!(machine.depth.next(&[machine.reply]), Round::Verify(2));
+    }
+}

@@ -1,0 +1,178 @@
+//! Drafting with the model's own MTP head.
+//!
+//! The head's row for a cell is that cell's token or picture row, with the model's hidden state from the cell before;
+//! it predicts the cell after. So its cache mirrors the model's, cell for cell and position for position.
+
+use sublet_domain::{Error, Token, TokenCount};
+use sublet_llama::{Batch, Context, Extent, Row, Snapshot, Wanted};
+
+use super::internal;
+use super::sequence::{Cell, Sequence};
+use super::task::Task;
+use crate::lessor::{Lessor, Tenant};
+
+/// While nothing is drafted, the head catches up once it is this many cells behind.
+const MOST_BEHIND: usize = 64;
+
+/// How far the head has followed one slot.
+#[derive(Clone, Default)]
+struct Track {
+    /// The cells in the head's cache.
+    written: usize,
+    /// The model's hidden states for the cells from `written - 1` to the last that the model has read.
+    backlog: Vec<f32>,
+}
+
+/// A slot's part of the head, in host memory.
+pub struct SavedHead {
+    cache: Snapshot,
+    track: Track,
+}
+
+impl SavedHead {
+    pub fn size(&self) -> sublet_domain::Bytes {
+        self.cache.size()
+    }
+}
+
+/// The head, for every slot.
+pub struct Mtp {
+    context: Context,
+    tracks: Vec<Track>,
+    width: usize,
+    max_rows: usize,
+    deepest: usize,
+    batch: Batch,
+}
+
+impl Mtp {
+    pub fn new(context: Context, slots: usize, max_rows: usize, deepest: usize) -> Self {
+        let width = context.model().output_width();
+        let tracks = vec![Track { written: 0, backlog: vec![0.0; width] }; slots];
+        Self { context, tracks, width, max_rows, deepest, batch: Batch::default() }
+    }
+
+    /// Takes the hidden states of the cells that the model has just read, and keeps.
+    pub fn observe(&mut self, slot: usize, hidden: &[f32]) {
+        self.tracks[slot].backlog.extend_from_slice(hidden);
+    }
+
+    /// The hidden state of the last cell that the model has read.
+    pub fn last_hidden(&self, slot: usize) -> &[f32] {
+        let backlog = &self.tracks[slot].backlog;
+        &backlog[backlog.len() - self.width..]
+    }
+
+    /// The cells that the model has read and the head has not.
+    fn behind(&self, slot: usize) -> usize {
+        (self.tracks[slot].backlog.len() / self.width).saturating_sub(1)
+    }
+
+    /// Moves the next `count` cells of a slot from its backlog to the batch.
+    fn take_rows(&mut self, slot: usize, task: &Task, count: usize, predict: bool) -> Result<(), Error> {
+        let track = &mut self.tracks[slot];
+        for index in 0..count {
+            let row = task.pictures.row(task.sequence.cell(track.written + index))?;
+            self.batch.push(slot, row, predict && index + 1 == count);
+        }
+        self.batch.push_hidden(&track.backlog[..count * self.width]);
+        track.backlog.drain(..count * self.width);
+        track.written += count;
+        Ok(())
+    }
+
+    /// Writes the keys and values of every cell that the model has read. Nothing else of the head is computed.
+    pub fn catch_up(&mut self, lessor: &mut Lessor, slot: usize, task: &Task) -> Result<(), Error> {
+        while self.behind(slot) > 0 {
+            // The head takes tokens or picture rows, never both.
+            let start = self.tracks[slot].written;
+            let is_token = |cell| matches!(task.sequence.cell(cell), Cell::Token(..));
+            let cells = start..start + self.behind(slot).min(self.max_rows);
+            let count = cells.take_while(|&cell| is_token(cell) == is_token(start)).count();
+            self.batch.clear();
+            self.take_rows(slot, task, count, false)?;
+            lessor.use_for(Tenant::Drafter);
+            self.context.run(&mut self.batch, Wanted::default()).map_err(internal)?;
+        }
+        Ok(())
+    }
+
+    /// Guesses the `depth` tokens that follow each task's last. The first pass also catches up on the round before.
+    pub fn draft(
+        &mut self,
+        lessor: &mut Lessor,
+        tasks: &[(usize, &Task)],
+        depth: usize,
+    ) -> Result<Vec<Vec<Token>>, Error> {
+        let allowed = if depth == 0 { MOST_BEHIND } else { self.deepest };
+        for &(slot, task) in tasks {
+            if self.behind(slot) > allowed {
+                self.catch_up(lessor, slot, task)?;
+            }
+        }
+        let mut drafts = vec![Vec::with_capacity(depth); tasks.len()];
+        if depth == 0 {
+            return Ok(drafts);
+        }
+        lessor.use_for(Tenant::Drafter);
+        self.batch.clear();
+        let mut last_rows = Vec::with_capacity(tasks.len());
+        for &(slot, task) in tasks {
+            let count = self.behind(slot) + 1;
+            self.take_rows(slot, task, count, true)?;
+            last_rows.push(last_rows.last().map_or(count - 1, |row| row + count));
+        }
+        for step in 0..depth {
+            let wanted = Wanted { shortlist: 1, hidden: true, repeats: true, ..Wanted::default() };
+            let outputs = self.context.run(&mut self.batch, wanted).map_err(internal)?;
+            let states = outputs.states();
+            self.batch.clear();
+            for (index, &(slot, task)) in tasks.iter().enumerate() {
+                let token = outputs.best(index);
+                drafts[index].push(token);
+                let row = if states.len() == tasks.len() * self.width { index } else { last_rows[index] };
+                let position = task.sequence.position(task.sequence.len()) + TokenCount::of(step);
+                self.batch.push(slot, Row::Token(token, position), true);
+                self.batch.push_hidden(&states[row * self.width..][..self.width]);
+            }
+        }
+        // Rows made from the head's own states are guesses. The accepted ones return with the model's states.
+        for &(slot, task) in tasks {
+            self.context.cut(slot, task.sequence.position(task.sequence.len())).map_err(internal)?;
+        }
+        Ok(drafts)
+    }
+
+    /// Goes back to the first `length` cells of `sequence`. Without the last one's hidden state, the head sees zeros
+    /// there, which costs at most a worse draft.
+    pub fn cut(
+        &mut self,
+        slot: usize,
+        sequence: &Sequence,
+        length: usize,
+        hidden: Option<&[f32]>,
+    ) -> Result<(), Error> {
+        let track = &mut self.tracks[slot];
+        if length >= track.written && !track.backlog.is_empty() {
+            track.backlog.truncate((length - track.written + 1) * self.width);
+            return Ok(());
+        }
+        *track = Track { written: length, backlog: hidden.map_or_else(|| vec![0.0; self.width], <[f32]>::to_vec) };
+        self.context.cut(slot, sequence.position(length)).map_err(internal)
+    }
+
+    pub fn clear(&mut self, slot: usize) {
+        self.context.clear(slot);
+        self.tracks[slot] = Track { written: 0, backlog: vec![0.0; self.width] };
+    }
+
+    pub fn save(&mut self, slot: usize) -> Result<SavedHead, Error> {
+        let cache = self.context.snapshot(slot, Extent::Whole).map_err(internal)?;
+        Ok(SavedHead { cache, track: self.tracks[slot].clone() })
+    }
+
+    pub fn restore(&mut self, slot: usize, saved: &SavedHead) -> Result<(), Error> {
+        self.tracks[slot] = saved.track.clone();
+        self.context.restore(slot, &saved.cache).map_err(internal)
+    }
+}

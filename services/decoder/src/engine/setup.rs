@@ -1,0 +1,121 @@
+//! Starts the engine's thread, which makes the contexts that it will own.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::{JoinHandle, Thread};
+
+use sublet_domain::{EngineStatus, Position, SlotStatus, Token};
+use sublet_llama::{Batch, Model, Row, Scratch, Vocabulary, Wanted};
+use sublet_vram::{Arena, Device};
+use tokio::runtime::Handle;
+use tokio::sync::{Semaphore, oneshot};
+
+use super::caches::Caches;
+use super::depth::{Acceptance, Depth};
+use super::logits::SHORTLIST;
+use super::mtp::Mtp;
+use super::parking::Parking;
+use super::pictures::Courier;
+use super::sequence::Sequence;
+use super::worker::{Ending, Limits, Slot, Worker};
+use super::{Engine, Link, Shared, WakeOnDrop};
+use crate::contexts::Contexts;
+use crate::embeddings::EncoderClient;
+use crate::lessor::{Lessor, Tenant};
+use crate::{Config, Error};
+
+/// What the engine is made of.
+pub(crate) struct Setup {
+    pub config: Config,
+    pub model: Arc<Model>,
+    pub arena: Arc<Arena>,
+    pub encoder: EncoderClient,
+}
+
+/// A running engine.
+pub(crate) struct Started {
+    pub engine: Engine,
+    /// The longest draft, or zero if nothing drafts.
+    pub draft_depth: u32,
+    pub thread: JoinHandle<()>,
+}
+
+impl Setup {
+    /// Starts the engine. `lessor` gets the thread that it must wake when the encoder asks for the arena.
+    pub async fn start(self, lessor: impl FnOnce(Thread) -> Result<Lessor, Error> + Send + 'static) -> Result<Started, Error> {
+        let (sizes, queue_limit, row_width) = (self.config.sizes, self.config.engine.queue, self.model.input_width());
+        let status = EngineStatus { slots: vec![SlotStatus::default(); sizes.slots as usize], queued: 0 };
+        let shared = Arc::new(Shared { status: Mutex::new(status), step_began: Mutex::new(None) });
+        let (arrivals, inbox) = mpsc::channel();
+        let (report, reported) = oneshot::channel();
+        let (runtime, for_worker) = (Handle::current(), shared.clone());
+        let work = move || {
+            let scratch = Scratch::in_arena(self.model.backend(), self.arena.clone());
+            let _in_arena = scratch.enter();
+            let _in_runtime = runtime.enter();
+            match lessor(std::thread::current()).and_then(|lessor| self.worker(lessor, runtime.clone(), for_worker)) {
+                Ok(worker) => {
+                    let _ = report.send(Ok(if worker.caches.mtp.is_some() { sizes.draft_depth } else { 0 }));
+                    worker.run(&inbox);
+                }
+                Err(error) => drop(report.send(Err(error))),
+            }
+        };
+        let thread = std::thread::Builder::new().name("engine".into()).spawn(work).map_err(Error::Thread)?;
+        let draft_depth = reported.await.map_err(|_| Error::EngineEnded)??;
+        let places = Arc::new(Semaphore::new(queue_limit));
+        let wake = WakeOnDrop(thread.thread().clone());
+        let link = Link { arrivals, places, queue_limit, context: sizes.context, row_width, shared, thread: wake };
+        Ok(Started { engine: Engine(Arc::new(link)), draft_depth, thread })
+    }
+
+    fn worker(self, lessor: Lessor, runtime: Handle, shared: Arc<Shared>) -> Result<Worker, Error> {
+        let Config { model, sizes, engine, .. } = self.config;
+        let Contexts { target, head, max_rows } = Contexts::new(&self.model, &model, sizes)?;
+        let (slots, cells) = (sizes.slots as usize, sizes.context.get());
+        let deepest = if head.is_some() { sizes.draft_depth as usize } else { 0 };
+        let mtp = head.map(|head| Mtp::new(head, slots, max_rows, deepest));
+        // About a tenth of a second on a GPU with the models that Sublet is for. A CPU gains nothing from more rows.
+        let beside_replies = match self.model.backend().device() {
+            Device::Cuda => 512,
+            Device::Cpu => 64,
+        };
+        let mut worker = Worker {
+            caches: Caches::new(target, mtp, slots, engine.checkpoints),
+            lessor,
+            courier: Courier { encoder: self.encoder, runtime },
+            limits: Limits { cells, rows: max_rows, rows_beside_replies: max_rows.min(beside_replies) },
+            ending: Ending { vocabulary: Vocabulary::new(self.model.clone()), context: cells },
+            slots: (0..slots).map(|_| Slot::idle(Sequence::default())).collect(),
+            waiting: VecDeque::new(),
+            parking: Parking::new(engine.cache_ram),
+            depths: (0..=deepest).map(|most| Depth::new((engine.min_draft_depth as usize).min(most)..=most)).collect(),
+            last_acceptance: Acceptance::default(),
+            batch: Batch::default(),
+            shared,
+        };
+        if self.model.backend().device() == Device::Cuda {
+            worker.warm_up()?;
+        }
+        Ok(worker)
+    }
+}
+
+impl Worker {
+    /// Runs a full pass and a small one. CUDA loads kernels and grows its pools on first use, which should neither delay
+    /// the first request nor fail it.
+    fn warm_up(&mut self) -> Result<(), Error> {
+        let vocabulary = self.caches.target.model().vocabulary_size();
+        for rows in [self.limits.rows, 1] {
+            self.batch.clear();
+            for row in 0..rows {
+                self.batch.push(0, Row::Token(Token((row % vocabulary) as i32), Position(row as i32)), row + 1 == rows);
+            }
+            self.lessor.use_for(Tenant::Target);
+            let wanted = Wanted { shortlist: SHORTLIST, hidden: self.caches.mtp.is_some(), ..Wanted::default() };
+            self.caches.target.run(&mut self.batch, wanted)?;
+            self.caches.clear(0);
+        }
+        Ok(())
+    }
+}

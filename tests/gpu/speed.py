@@ -1,0 +1,55 @@
+"""Sublet's speed beside llama-server's. The servers of a comparison run at the same time and take turns."""
+
+from contextlib import ExitStack
+from statistics import median
+
+from gpu.rig import SUBLET_FLAGS, Rig
+from gpu.servers import Json, letters, new_picture, text
+
+SINGLE = "decode-greedy,decode-sampled,deep-greedy,deep-sampled,prompt,picture-64,picture-1024,picture-2048,seen-picture"
+SEVERAL = "clients,gap-prompt,gap-pictures"
+SAME_CACHE = "-c 262144 -ctk q4_0 -ctv q4_0 -fa on"
+
+
+def after_pictures(rig: Rig) -> Json:
+    """Decoding before any picture, after one and with no mmproj, and llama-server's default MTP."""
+    flags = f"{SUBLET_FLAGS} -ub 2048"
+    starting = [rig.sublet(flags), rig.sublet(flags, vision=False), rig.peer("-np 1 -ub 512")]
+    with ExitStack() as stack:
+        vision, text_only, peer = [stack.enter_context(each) for each in starting]
+        for server in starting:
+            server.speed(200)
+        speeds: dict[str, list[float]] = {"sublet": [], "after a picture": [], "no mmproj": [], "peer": []}
+        for _ in range(5):
+            speeds["sublet"].append(vision.speed(800))
+            vision.chat([new_picture(512), text(letters(20))], 1)
+            speeds["after a picture"].append(vision.speed(800))
+            speeds["no mmproj"].append(text_only.speed(800))
+            speeds["peer"].append(peer.speed(800))
+    return {name: {"median": median(each), "runs": each} for name, each in speeds.items()}
+
+
+def against_peer(rig: Rig, measures: str, sublet_flags: str, peer_flags: str) -> Json:
+    """Against llama-server sampling on the device, at each of its two micro-batches."""
+    starting = [rig.sublet(f"{SAME_CACHE} {sublet_flags}")]
+    starting += [rig.peer(f"{peer_flags} -bs -ub {rows}") for rows in (2048, 512)]
+    with ExitStack() as stack:
+        sublet, large, small = [stack.enter_context(each) for each in starting]
+        return {
+            "-ub 2048": rig.bench([sublet, large], f"--only {measures} --runs 3"),
+            "-ub 512": rig.bench([small], f"--only {measures} --runs 3"),
+        }
+
+
+def one_client(rig: Rig) -> Json:
+    return against_peer(rig, SINGLE, "-np 1", "-np 1")
+
+
+def several_clients(rig: Rig) -> Json:
+    return against_peer(rig, SEVERAL, "-np 4", "-np 4 -kvu")
+
+
+def alone(rig: Rig) -> Json:
+    """Sublet by itself, for tuning."""
+    with rig.sublet(f"{SAME_CACHE} -np 4") as server:
+        return rig.bench([server], f"--only {SINGLE},{SEVERAL} --runs 2 --tokens 600")
