@@ -1,1 +1,123 @@
-//! An inference server that fits vision, MTP and a long context on one GPU.
+//! The `sublet` command: flags, model download, the memory plan, and supervision of the three services.
+
+mod device;
+mod error;
+mod files;
+mod flags;
+mod hub;
+mod plan;
+mod role;
+mod services;
+mod settings;
+mod signals;
+mod supervisor;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use sublet_sockets::Sockets;
+use tokio::runtime::Builder;
+use tokio_util::sync::CancellationToken;
+
+use crate::error::Error;
+use crate::files::Files;
+use crate::flags::{Flags, Invocation, Task};
+use crate::plan::Plan;
+use crate::role::{Briefing, Role};
+use crate::services::until_stopped;
+use crate::settings::{Settings, private_sockets};
+
+/// The services compute on threads of their own, which async workers should not crowd.
+const ASYNC_WORKERS: usize = 2;
+
+/// Runs the command with the words after its name. Call it on the main thread.
+pub fn main(words: &[OsString]) -> ExitCode {
+    match run(words) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(Error::Usage(usage)) => usage.exit(),
+        Err(Error::Reported) => ExitCode::FAILURE,
+        Err(error) => {
+            // One write, so that the line stays whole among those of other processes.
+            let _ = io::stderr().write_all(format!("error: {error}\n").as_bytes());
+            ExitCode::from(if matches!(error, Error::Flags(_) | Error::Bench(sublet_bench::Error::Flags(_))) {
+                2
+            } else {
+                1
+            })
+        }
+    }
+}
+
+fn run(words: &[OsString]) -> Result<(), Error> {
+    let invocation = Invocation::parse(words)?;
+    let flags = invocation.flags().clone();
+    let (role, sockets, json) = match invocation.task {
+        Some(Task::Bench(args)) => {
+            return block_on(&mut Builder::new_multi_thread(), async { Ok(sublet_bench::run(*args).await?) });
+        }
+        Some(Task::Plan(plan)) => (Some(Role::Plan), private_sockets()?, plan.json),
+        Some(Task::Gateway(service)) => (Some(Role::Gateway), service.sockets, false),
+        Some(Task::Decoder(service)) => (Some(Role::Decoder), service.sockets, false),
+        Some(Task::Encoder(service)) => (Some(Role::Encoder), service.sockets, false),
+        None => (None, private_sockets()?, false),
+    };
+    let briefing = role.map(Briefing::receive).transpose()?.flatten();
+    let name = role.map_or_else(|| "sublet".to_owned(), |role| format!("sublet-{role}"));
+    let _telemetry = sublet_telemetry::init(&name, flags.process.log_level())?;
+    if briefing.is_none() && !invocation.ignored.is_empty() {
+        tracing::warn!("these llama-server settings have no effect in Sublet: {}", invocation.ignored.join(", "));
+    }
+
+    let (files, plan) = match briefing {
+        Some(briefing) => (briefing.files, briefing.plan),
+        None if role == Some(Role::Gateway) => return lone_gateway(&flags, &sockets),
+        None => (Files::find(&flags.source)?, None),
+    };
+    let (drain, settings) = (flags.process.drain(), Settings { flags, files, sockets });
+    match role {
+        Some(Role::Plan) => print_plan(&Plan::make(&settings)?, json),
+        Some(Role::Gateway) => serve(drain, async |stop| {
+            tokio::spawn(services::heartbeat());
+            services::gateway(settings.gateway()?, stop).await
+        }),
+        Some(Role::Decoder) => serve(Duration::ZERO, async |stop| services::decoder(&settings, plan, stop).await),
+        Some(Role::Encoder) => serve(Duration::ZERO, async |stop| services::encoder(&settings, plan, stop).await),
+        None if settings.flags.process.single_process => {
+            serve(drain, async |stop| services::all(&settings, stop).await)
+        }
+        None => block_on(&mut Builder::new_current_thread(), supervisor::run(&settings, words)),
+    }
+}
+
+/// A gateway reads no model, so it may run where the files are not. Only a download can tell if a repository has an mmproj.
+fn lone_gateway(flags: &Flags, sockets: &Sockets) -> Result<(), Error> {
+    let vision = match flags.source.hf_repo {
+        Some(_) => Files::find(&flags.source)?.mmproj.is_some(),
+        None => flags.source.mmproj.is_some() && flags.source.mmproj_auto,
+    };
+    let config = flags.serving.config(sockets, vision, flags.process.drain())?;
+    serve(config.drain, async |stop| services::gateway(config, stop).await)
+}
+
+fn print_plan(plan: &Plan, json: bool) -> Result<(), Error> {
+    let written = if json {
+        serde_json::to_writer_pretty(io::stdout(), plan).map_err(io::Error::from).and_then(|()| writeln!(io::stdout()))
+    } else {
+        io::stdout().write_all(plan.to_string().as_bytes())
+    };
+    written.map_err(Error::system("print the plan"))
+}
+
+fn serve(drain: Duration, service: impl AsyncFnOnce(CancellationToken) -> Result<(), Error>) -> Result<(), Error> {
+    block_on(Builder::new_multi_thread().worker_threads(ASYNC_WORKERS), until_stopped(drain, service))
+}
+
+fn block_on(builder: &mut Builder, work: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
+    let runtime = builder.enable_all().build().map_err(Error::system("start the async runtime"))?;
+    let result = runtime.block_on(work);
+    // Dropping it would wait for a model that is still loading.
+    runtime.shutdown_background();
+    result
+}

@@ -1,2 +1,5 @@
-//! The binary.
-fn main() {}
+//! The `sublet` binary.
+
+fn main() -> std::process::ExitCode {
+    sublet::main(&std::env::args_os().skip(1).collect::<Vec<_>>())
+}

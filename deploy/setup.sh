@@ -1,0 +1,42 @@
+# Sourced by quickstart and tests/run, from the root of the checkout: what a fresh Debian or Ubuntu machine lacks.
+
+# Installs the packages that llama.cpp's build and the Python scripts need, if any are missing.
+install_packages() {
+  local package missing=() as_root=()
+  if ! command -v dpkg-query >/dev/null; then
+    echo "Not Debian or Ubuntu: make sure that you have $*." >&2
+    return
+  fi
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) == installed* ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || as_root=(sudo)
+  echo "Installing ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+install_build_tools() {
+  install_packages ca-certificates ccache cmake g++ libclang-dev make pkg-config python3-venv
+  if ! command -v cargo >/dev/null; then
+    echo "error: cargo is not on the PATH; install Rust with rustup" >&2
+    return 1
+  fi
+}
+
+# Brings .cache/venv up to the requirements file $1. pip does nothing, and stays offline, if it already is.
+install_python() {
+  # By its real path: a venv cannot move, and .cache may be a link.
+  [[ -x .cache/venv/bin/pip && -x .cache/venv/bin/python ]] || python3 -m venv --clear "$(realpath -m .cache/venv)"
+  .cache/venv/bin/pip install --quiet --disable-pip-version-check --requirement "$1"
+}
+
+# Builds the whole workspace with one profile and one set of features, so that llama.cpp is compiled only once.
+build() {
+  # If llama-cpp-sys-2's build script runs again, it stumbles over the links that it left the first time.
+  [[ ! -d $release ]] || find "$release" -maxdepth 2 -name 'lib*.so' -xtype l -delete
+  cargo build --release --workspace --locked
+}
+
+release=${CARGO_TARGET_DIR:-target}/release

@@ -1,0 +1,32 @@
+//! Which device computes. A GPU that cannot be used is an error, never a reason to use the CPU.
+
+use std::env;
+use std::path::PathBuf;
+
+use sublet_llama::DeviceChoice;
+use sublet_vram::gpu;
+
+use crate::Error;
+use crate::flags::WantedDevice;
+
+/// The card's name, or None for the CPU. This starts the driver, so the launcher leaves it to a child.
+pub fn find_card(wanted: WantedDevice) -> Result<Option<String>, Error> {
+    let card = if wanted == WantedDevice::Cpu { None } else { gpu::probe()? };
+    match card {
+        None if wanted == WantedDevice::Cuda => Err(Error::NoCard),
+        card => Ok(card.map(|card| card.name)),
+    }
+}
+
+/// How llama.cpp reaches `card`.
+pub fn choice(card: Option<&str>) -> Result<DeviceChoice, Error> {
+    let Some(card) = card else { return Ok(DeviceChoice::Cpu) };
+    let plugin = match env::var_os("SUBLET_CUDA_PLUGIN").filter(|path| !path.is_empty()) {
+        Some(path) => std::path::absolute(PathBuf::from(path)),
+        None => env::current_exe().map(|program| program.with_file_name("libggml-cuda.so")),
+    };
+    match plugin.map_err(Error::system("look for the CUDA plug-in"))? {
+        plugin if plugin.is_file() => Ok(DeviceChoice::Cuda { plugin }),
+        plugin => Err(Error::NoPlugin { card: card.to_owned(), plugin }),
+    }
+}

@@ -1,0 +1,92 @@
+//! Templates, thinking and the length of replies.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use serde_json::{Map, Value};
+use sublet_decoder::TextConfig;
+use sublet_domain::{Reasoning, ReasoningFormat, SamplingChanges, TokenCount};
+
+use super::read_text;
+use super::values::{Auto, Switch, limit, on_off_auto};
+use crate::Error;
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Chat")]
+pub struct ChatFlags {
+    /// The longest reply; -1 is the end of the context
+    #[arg(short, long, alias = "predict", env = "LLAMA_ARG_N_PREDICT", value_name = "N", default_value = "-1", value_parser = limit)]
+    n_predict: Auto<u32>,
+    /// Run the chat template as Jinja
+    #[arg(long, env = "LLAMA_ARG_JINJA", switch("on"))]
+    jinja: bool,
+    /// Jinja source, or the name of a template built into llama.cpp [default: the model's]
+    #[arg(long, env = "LLAMA_ARG_CHAT_TEMPLATE", value_name = "TEMPLATE", overrides_with = "chat_template_file")]
+    chat_template: Option<String>,
+    /// A file that holds the template
+    #[arg(long, env = "LLAMA_ARG_CHAT_TEMPLATE_FILE", value_name = "FILE")]
+    chat_template_file: Option<PathBuf>,
+    /// Extra variables for the template, as a JSON object
+    #[arg(long, env = "LLAMA_ARG_CHAT_TEMPLATE_KWARGS", value_name = "JSON", value_parser = object)]
+    chat_template_kwargs: Vec<Map<String, Value>>,
+    /// Whether the model thinks
+    #[arg(long, env = "LLAMA_ARG_REASONING", value_name = "on|off|auto", default_value = "auto", value_parser = on_off_auto)]
+    reasoning: Auto<bool>,
+    /// Where thinking goes: `none` leaves it in the content, `deepseek` moves it to reasoning_content
+    #[arg(long, env = "LLAMA_ARG_THINK", value_name = "FORMAT", default_value = "auto")]
+    reasoning_format: Format,
+    /// The most tokens of thinking; -1 is no limit
+    #[arg(long, env = "LLAMA_ARG_THINK_BUDGET", value_name = "N", value_parser = clap::value_parser!(i32).range(-1..))]
+    reasoning_budget: Option<i32>,
+    /// What the model is made to say when that budget runs out
+    #[arg(long, env = "LLAMA_ARG_THINK_BUDGET_MESSAGE", value_name = "TEXT")]
+    reasoning_budget_message: Option<String>,
+    /// The template's reasoning_effort
+    #[arg(long, env = "LLAMA_ARG_REASONING_EFFORT", value_name = "LEVEL")]
+    reasoning_effort: Option<String>,
+    /// Keep the thinking of earlier turns in the prompt
+    #[arg(long, env = "LLAMA_ARG_REASONING_PRESERVE", switch("on"))]
+    reasoning_preserve: bool,
+    /// Reuse the start of an earlier prompt
+    #[arg(long, env = "LLAMA_ARG_CACHE_PROMPT", switch("on"))]
+    cache_prompt: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Format {
+    Auto,
+    None,
+    Deepseek,
+    DeepseekLegacy,
+}
+
+impl ChatFlags {
+    pub fn config(&self, sampling: SamplingChanges) -> Result<TextConfig, Error> {
+        let from_file = self.chat_template_file.as_deref().map(|path| read_text("--chat-template-file", path));
+        Ok(TextConfig {
+            chat_template: from_file.transpose()?.or_else(|| self.chat_template.clone()),
+            jinja: self.jinja,
+            template_variables: self.chat_template_kwargs.iter().cloned().flatten().collect(),
+            reasoning: Reasoning {
+                enabled: self.reasoning.0,
+                effort: self.reasoning_effort.clone(),
+                budget: self.reasoning_budget,
+                format: match self.reasoning_format {
+                    Format::Auto => None,
+                    Format::None => Some(ReasoningFormat::Inline),
+                    Format::Deepseek => Some(ReasoningFormat::Separate),
+                    Format::DeepseekLegacy => Some(ReasoningFormat::Legacy),
+                },
+            },
+            reasoning_budget_message: self.reasoning_budget_message.clone().unwrap_or_default(),
+            preserve_reasoning: (!self.reasoning_preserve).then_some(false),
+            sampling,
+            max_tokens: self.n_predict.0.map(TokenCount),
+            cache_prompt: self.cache_prompt,
+        })
+    }
+}
+
+fn object(text: &str) -> Result<Map<String, Value>, serde_json::Error> {
+    serde_json::from_str(text)
+}

@@ -1,0 +1,155 @@
+//! llama-server's flags that Sublet does not have.
+//!
+//! A table's entry is a flag's names, then `=` if it takes a value, then the end of its `LLAMA_ARG_` variable.
+
+use crate::Error;
+
+/// They tune what Sublet does its own way, or switch off what it never does. Replies are the same without them.
+const WITHOUT_EFFECT: &str = "
+    -C --cpu-mask =, -Cr --cpu-range =, --cpu-strict =, --prio =, --poll =, -Cb --cpu-mask-batch =,
+    -Crb --cpu-range-batch =, --cpu-strict-batch =, --prio-batch =, --poll-batch =, --numa = NUMA,
+    --threads-http = THREADS_HTTP, --keep =, --swa-full SWA_FULL, --no-context-shift,
+    -cms --checkpoint-min-step = CHECKPOINT_MIN_SPACING_NT, --cache-reuse = CACHE_REUSE,
+    -kvu --kv-unified -no-kvu --no-kv-unified KV_UNIFIED, --cache-idle-slots --no-cache-idle-slots CACHE_IDLE_SLOTS,
+    -sps --slot-prompt-similarity =, -cb --cont-batching -nocb --no-cont-batching CONT_BATCHING,
+    -dt --defrag-thold = DEFRAG_THOLD, --perf --no-perf PERF, -e --escape --no-escape, --warmup --no-warmup,
+    -bs --backend-sampling BACKEND_SAMPLING, -kvo --kv-offload, --repack -nr --no-repack REPACK, --no-host NO_HOST,
+    --op-offload --no-op-offload, -lzm --lazy-mode = LAZY_MODE, -sm --split-mode = SPLIT_MODE,
+    --mtmd-batch-max-tokens = MTMD_BATCH_MAX_TOKENS, --tags = TAGS, --sse-ping-interval = SSE_PING_INTERVAL,
+    --ui --webui --no-ui --no-webui UI, --no-ui-mcp-proxy --no-webui-mcp-proxy, -no-ag --no-agent,
+    --no-models-autoload, --prefill-assistant, --no-skip-chat-parsing, --metrics ENDPOINT_METRICS,
+    --log-colors = LOG_COLORS, --log-prefix --no-log-prefix LOG_PREFIX, --no-log-jsonl,
+    --log-timestamps --no-log-timestamps LOG_TIMESTAMPS,
+    --spec-draft-p-min --draft-p-min = SPEC_DRAFT_P_MIN,
+    --spec-draft-p-split --draft-p-split = SPEC_DRAFT_P_SPLIT, --spec-draft-n-ubatch = SPEC_DRAFT_N_UBATCH,
+    --spec-draft-backend-sampling --no-spec-draft-backend-sampling SPEC_DRAFT_BACKEND_SAMPLING,
+    --spec-draft-sampling = SPEC_DRAFT_SAMPLING,
+    --spec-draft-ngl -ngld --gpu-layers-draft --n-gpu-layers-draft = N_GPU_LAYERS_DRAFT,
+    --spec-draft-threads -td --threads-draft =, --spec-draft-threads-batch -tbd --threads-batch-draft =,
+    --spec-draft-cpu-mask -Cd --cpu-mask-draft =, --spec-draft-cpu-range -Crd --cpu-range-draft =,
+    --spec-draft-cpu-strict --cpu-strict-draft =, --spec-draft-prio --prio-draft =, --spec-draft-poll --poll-draft =,
+    --spec-draft-cpu-mask-batch -Cbd --cpu-mask-batch-draft =, --spec-draft-cpu-strict-batch --cpu-strict-batch-draft =,
+    --spec-draft-prio-batch --prio-batch-draft =, --spec-draft-poll-batch --poll-batch-draft =";
+
+/// Going on without one of these would serve something other than what was asked for. Each group has its advice.
+const MISSING: &[(&str, &str)] = &[
+    (
+        "it uses one GPU; choose which with CUDA_VISIBLE_DEVICES",
+        "-ts --tensor-split = TENSOR_SPLIT, -mg --main-gpu = MAIN_GPU, --rpc = RPC, --list-devices,
+        --spec-draft-device -devd --device-draft =",
+    ),
+    (
+        "it places weights by --gpu-layers, --n-cpu-moe and --override-tensor",
+        "--moe-cache-mib = MOE_CACHE_MIB, --moe-cache-cpu-share = MOE_CACHE_CPU_SHARE, -ncffn --n-cpu-ffn = N_CPU_FFN,
+        -nkvo --no-kv-offload",
+    ),
+    (
+        "--mmproj-mode lease, the default, keeps the encoder's weights in host memory between pictures",
+        "--mmproj-host-weights",
+    ),
+    (
+        "it drafts only with the model's own MTP head",
+        "--spec-draft-model -md --model-draft = SPEC_DRAFT_MODEL, --spec-draft-hf -hfd -hfrd --hf-repo-draft = SPEC_DRAFT_HF_REPO,
+        --spec-draft-override-tensor -otd --override-tensor-draft =, --spec-draft-cpu-moe -cmoed --cpu-moe-draft,
+        --spec-draft-n-cpu-moe --spec-draft-ncmoe -ncmoed --n-cpu-moe-draft =, --spec-default,
+        --spec-synth-len =, --spec-synth-rates =, -lcs --lookup-cache-static =, -lcd --lookup-cache-dynamic =,
+        --spec-ngram-mod-n-min =, --spec-ngram-mod-n-max =, --spec-ngram-mod-n-match =, --spec-ngram-simple-size-n =,
+        --spec-ngram-simple-size-m =, --spec-ngram-simple-min-hits =, --spec-ngram-map-k-size-n =,
+        --spec-ngram-map-k-size-m =, --spec-ngram-map-k-min-hits =, --spec-ngram-map-k4v-size-n =,
+        --spec-ngram-map-k4v-size-m =, --spec-ngram-map-k4v-min-hits =, --spec-ngram-size-n =, --spec-ngram-size-m =,
+        --spec-ngram-min-hits =",
+    ),
+    (
+        "it runs the model as its file describes it",
+        "--rope-scaling = ROPE_SCALING_TYPE, --rope-scale = ROPE_SCALE, --rope-freq-base = ROPE_FREQ_BASE,
+        --rope-freq-scale = ROPE_FREQ_SCALE, --yarn-orig-ctx = YARN_ORIG_CTX, --yarn-ext-factor = YARN_EXT_FACTOR,
+        --yarn-attn-factor = YARN_ATTN_FACTOR, --yarn-beta-slow = YARN_BETA_SLOW, --yarn-beta-fast = YARN_BETA_FAST,
+        --override-kv =, --lora =, --lora-scaled =, --lora-init-without-apply, --control-vector =,
+        --control-vector-scaled =, --control-vector-layer-range =, --ple --shard = SHARD, --check-tensors",
+    ),
+    (
+        "a request sets this for itself",
+        "-r --reverse-prompt =, --grammar =, --grammar-file =, -j --json-schema =, -jf --json-schema-file =,
+        --no-prefill-assistant",
+    ),
+    (
+        "it serves one model, given by --model or --hf-repo",
+        "-mu --model-url = MODEL_URL, -mmu --mmproj-url = MMPROJ_URL, -dr --docker-repo = DOCKER_REPO, -cl --cache-list,
+        --models-dir = MODELS_DIR, --models-preset = MODELS_PRESET, --models-max =, --models-memory-margin =,
+        --models-autoload, --embd-gemma-default, --fim-qwen-1.5b-default, --fim-qwen-3b-default, --fim-qwen-7b-default,
+        --fim-qwen-7b-spec, --fim-qwen-14b-spec, --fim-qwen-30b-default, --gpt-oss-20b-default, --gpt-oss-120b-default,
+        --vision-gemma-4b-default, --vision-gemma-12b-default",
+    ),
+    (
+        "all slots share one cache of --ctx-size tokens, and a reply ends when that is full",
+        "--kv-unified-per-slot = KV_UNIFIED_PER_SLOT, --context-shift CONTEXT_SHIFT, --slot-save-path = SLOT_SAVE_PATH",
+    ),
+    (
+        "it logs plain lines to standard error, and never a prompt",
+        "--log-file = LOG_FILE, --log-jsonl LOG_JSONL, --log-prompts-dir =",
+    ),
+    (
+        "leave it out",
+        "--completion-bash, -sp --special, --spm-infill, --skip-chat-parsing SKIP_CHAT_PARSING, --props ENDPOINT_PROPS,
+        --embedding --embeddings EMBEDDINGS, --pooling = POOLING, --embd-normalize =, --rerank --reranking RERANKING,
+        --sleep-idle-seconds =, --video-fps =, --video-timestamp-interval =, --video-ffmpeg-dir =, --tts-lang =,
+        --tts-voice =, --reuse-port REUSE_PORT, --path = STATIC_PATH, --api-prefix = API_PREFIX,
+        --cors-methods = CORS_METHODS, --cors-headers = CORS_HEADERS,
+        --cors-credentials --no-cors-credentials, --ui-config --webui-config =, --ui-config-file --webui-config-file =,
+        --ui-mcp-proxy --webui-mcp-proxy UI_MCP_PROXY, --ui-mcp-proxy-allow-private-urls, --tools = TOOLS,
+        --tools-runtime =, --allow-unauthenticated-tools, --mcp-servers-config = MCP_SERVERS_CONFIG,
+        --mcp-servers-json = MCP_SERVERS_JSON, -ag --agent AGENT, --connect CONNECT, --connect-code =",
+    ),
+];
+
+/// A flag of llama-server's.
+pub(super) struct Foreign {
+    entry: &'static str,
+    pub takes_value: bool,
+    /// What to say in refusing it, unless it may be ignored.
+    advice: Option<&'static str>,
+}
+
+impl Foreign {
+    pub fn names(&self) -> impl Iterator<Item = &'static str> + use<> {
+        self.entry.split_whitespace().filter(|word| word.starts_with('-'))
+    }
+
+    fn variable(&self) -> Option<String> {
+        let end = self.entry.split_whitespace().find(|word| word.starts_with(char::is_alphabetic))?;
+        Some(format!("LLAMA_ARG_{end}"))
+    }
+
+    /// Whether the server may start although the user gave this flag, as `written`.
+    pub fn allow(&self, written: &str) -> Result<(), Error> {
+        self.advice.map_or(Ok(()), |advice| {
+            Err(Error::Flags(format!("{written} is a llama-server setting that Sublet does not have: {advice}")))
+        })
+    }
+}
+
+pub(super) fn all() -> impl Iterator<Item = Foreign> {
+    let groups = MISSING.iter().map(|(advice, table)| (Some(*advice), *table)).chain([(None, WITHOUT_EFFECT)]);
+    groups.flat_map(|(advice, table)| {
+        table.split(',').map(move |entry| Foreign { entry, takes_value: entry.contains('='), advice })
+    })
+}
+
+pub(super) fn by_name(name: &str) -> Option<Foreign> {
+    all().find(|flag| flag.names().any(|known| known == name))
+}
+
+/// The variables that are set and have no effect, or the refusal of one that would be missed.
+pub(super) fn in_environment(read: impl Fn(&str) -> Option<String>) -> Result<Vec<String>, Error> {
+    let mut ignored = Vec::new();
+    for flag in all() {
+        let Some(variable) = flag.variable() else { continue };
+        let asks =
+            |value: String| !value.is_empty() && (flag.takes_value || super::values::on_off(&value) != Ok(false));
+        if read(&variable).is_some_and(asks) {
+            flag.allow(&variable)?;
+            ignored.push(variable);
+        }
+    }
+    Ok(ignored)
+}

@@ -1,0 +1,61 @@
+//! The sizes of the context and its caches, and the budget that they must fit.
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, value_parser};
+use sublet_llama::{CacheType, CacheTypes};
+
+use super::values::{Auto, count, limit, on_off};
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Context and memory (`sublet plan` shows what auto becomes)")]
+pub struct MemoryFlags {
+    /// The context in tokens, which all slots share; auto is the largest that fits
+    #[arg(short, long, env = "LLAMA_ARG_CTX_SIZE", value_name = "N", default_value = "auto", value_parser = count::<{ 1 << 24 }>)]
+    pub ctx_size: Auto<u32>,
+    /// How many replies run at once; auto is 4, 2 or 1
+    #[arg(long, env = "LLAMA_ARG_N_PARALLEL", value_name = "N", default_value = "auto", value_parser = count::<256>)]
+    pub parallel: Auto<u32>,
+    /// The most tokens in one pass; auto is 2048, 1024 or 512 on a GPU, and 512 on the CPU
+    #[arg(long, env = "LLAMA_ARG_UBATCH", value_name = "N", default_value = "auto", value_parser = count::<{ 1 << 20 }>)]
+    pub ubatch_size: Auto<u32>,
+    /// A ceiling for --ubatch-size
+    #[arg(short, long, env = "LLAMA_ARG_BATCH", value_name = "N", value_parser = count::<{ 1 << 24 }>)]
+    pub batch_size: Option<Auto<u32>>,
+    /// The number format of cached keys
+    #[arg(long, env = "LLAMA_ARG_CACHE_TYPE_K", value_name = "TYPE", default_value = "f16", value_parser = cache_type())]
+    cache_type_k: CacheType,
+    /// The number format of cached values
+    #[arg(long, env = "LLAMA_ARG_CACHE_TYPE_V", value_name = "TYPE", default_value = "f16", value_parser = cache_type())]
+    cache_type_v: CacheType,
+    /// With off, the context is not cut to fit and nothing is refused
+    #[arg(long, env = "LLAMA_ARG_FIT", value_name = "on|off", default_value = "on", value_parser = on_off)]
+    #[arg(action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "on")]
+    pub fit: bool,
+    /// Memory that the plan leaves spare
+    #[arg(long, env = "LLAMA_ARG_FIT_TARGET", value_name = "MiB", default_value = "256")]
+    pub fit_target: u32,
+    /// The smallest context that the plan may choose
+    #[arg(long, env = "LLAMA_ARG_FIT_CTX", value_name = "N", default_value = "4096", value_parser = value_parser!(u32).range(256..))]
+    pub fit_ctx: u32,
+    /// Plan as if no more than this were free on the device
+    #[arg(long, env = "SUBLET_MEMORY_LIMIT", value_name = "MiB")]
+    pub memory_limit: Option<u32>,
+    /// Host memory for conversations that have lost their slot; -1 is no limit [default: 8192]
+    #[arg(long, env = "LLAMA_ARG_CACHE_RAM", value_name = "MiB", value_parser = limit)]
+    pub cache_ram: Option<Auto<u32>>,
+    /// The most checkpoints of a recurrent state, for each conversation [default: 8]
+    #[arg(long, alias = "swa-checkpoints", env = "LLAMA_ARG_CTX_CHECKPOINTS", value_name = "N")]
+    pub ctx_checkpoints: Option<usize>,
+}
+
+impl MemoryFlags {
+    pub fn cache(&self) -> CacheTypes {
+        CacheTypes { keys: self.cache_type_k, values: self.cache_type_v }
+    }
+}
+
+pub(super) fn cache_type() -> impl TypedValueParser<Value = CacheType> {
+    PossibleValuesParser::new(CacheType::NAMES.map(|(name, _)| name)).try_map(|name| {
+        CacheType::NAMES.into_iter().find(|(known, _)| *known == name).map(|(_, kind)| kind).ok_or("no such type")
+    })
+}

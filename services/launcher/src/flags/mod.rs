@@ -1,0 +1,150 @@
+//! The command line: llama-server's flags and variables, one file for each area.
+
+mod chat;
+mod compute;
+mod drafting;
+mod foreign;
+mod memory;
+mod process;
+mod sampling;
+mod serving;
+mod source;
+mod spelling;
+#[cfg(test)]
+mod tests;
+mod values;
+mod vision;
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::{env, fs};
+
+use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+pub use compute::WantedDevice;
+pub use source::SourceFlags;
+use spelling::Rewritten;
+use sublet_sockets::Sockets;
+pub use vision::MmprojMode;
+
+use crate::Error;
+
+/// An inference server that fits vision, MTP and a long context on one GPU. It takes llama-server's flags.
+#[derive(Parser, Debug)]
+#[command(name = "sublet", version, args_conflicts_with_subcommands = true, args_override_self = true)]
+#[command(disable_help_subcommand = true, max_term_width = 120)]
+#[command(after_help = "A flag shown with [=<on|off>] is a switch: write --jinja or --no-jinja.")]
+struct Cli {
+    #[command(subcommand)]
+    task: Option<Task>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+/// What to do in place of launching everything.
+#[derive(Subcommand, Debug)]
+pub enum Task {
+    /// Print the memory plan, and serve nothing
+    Plan(PlanFlags),
+    /// Measure an OpenAI-compatible chat server, or compare two
+    Bench(Box<sublet_bench::Args>),
+    /// Run only the HTTP and gRPC front end
+    Gateway(ServiceFlags),
+    /// Run only the language model
+    Decoder(ServiceFlags),
+    /// Run only the vision encoder
+    Encoder(ServiceFlags),
+}
+
+#[derive(Args, Debug)]
+pub struct PlanFlags {
+    /// Print JSON, with sizes in bytes
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub flags: Flags,
+}
+
+#[derive(Args, Debug)]
+pub struct ServiceFlags {
+    /// Where the three services meet: a folder, or @name in the abstract socket namespace
+    #[arg(long, env = "SUBLET_SOCKETS", value_name = "PLACE")]
+    pub sockets: Sockets,
+    #[command(flatten)]
+    pub flags: Flags,
+}
+
+/// The flags that the launcher and every service take.
+#[derive(Args, Clone, Debug)]
+pub struct Flags {
+    #[command(flatten)]
+    pub source: SourceFlags,
+    #[command(flatten)]
+    pub serving: serving::ServingFlags,
+    #[command(flatten)]
+    pub memory: memory::MemoryFlags,
+    #[command(flatten)]
+    pub compute: compute::ComputeFlags,
+    #[command(flatten)]
+    pub vision: vision::VisionFlags,
+    #[command(flatten)]
+    pub drafting: drafting::DraftingFlags,
+    #[command(flatten)]
+    pub chat: chat::ChatFlags,
+    #[command(flatten)]
+    pub sampling: sampling::SamplingFlags,
+    #[command(flatten)]
+    pub process: process::ProcessFlags,
+}
+
+/// A parsed command line.
+#[derive(Debug)]
+pub struct Invocation {
+    pub task: Option<Task>,
+    launcher: Flags,
+    /// The flags and variables that were given and have no effect.
+    pub ignored: Vec<String>,
+}
+
+impl Invocation {
+    /// Parses the words after the program's name.
+    pub fn parse(words: &[OsString]) -> Result<Self, Error> {
+        let mut command = Cli::command().mut_args(describe).mut_subcommands(|task| task.mut_args(describe));
+        command.build();
+        let subcommand = words.first().and_then(|word| command.find_subcommand(word));
+        let (task, words) = words.split_at(subcommand.is_some().into());
+        let rewritten = match subcommand {
+            // Its flags are its own, and the server's variables are nothing to it.
+            Some(bench) if bench.get_name() == "bench" => Rewritten { words: words.to_vec(), ignored: Vec::new() },
+            _ => spelling::rewrite(subcommand.unwrap_or(&command), words, |name| env::var(name).ok())?,
+        };
+
+        let words = ["sublet".into()].into_iter().chain(task.iter().cloned()).chain(rewritten.words);
+        let cli = Cli::from_arg_matches(&command.try_get_matches_from(words)?)?;
+        Ok(Self { task: cli.task, launcher: cli.flags, ignored: rewritten.ignored })
+    }
+
+    pub fn flags(&self) -> &Flags {
+        match &self.task {
+            None | Some(Task::Bench(_)) => &self.launcher,
+            Some(Task::Plan(plan)) => &plan.flags,
+            Some(Task::Gateway(service) | Task::Decoder(service) | Task::Encoder(service)) => &service.flags,
+        }
+    }
+}
+
+/// Adds a flag's single-dash form to its help, and keeps the values of variables, which may be keys, out of it.
+fn describe(flag: Arg) -> Arg {
+    let short = spelling::SINGLE_DASH.iter().find(|(_, long)| flag.get_long() == Some(long));
+    let help = short.zip(flag.get_help()).map(|((short, _), help)| format!("({short}) {help}"));
+    let flag = flag.hide_env_values(true);
+    match help {
+        Some(help) => flag.help(help),
+        None => flag,
+    }
+}
+
+/// The text of the file that `flag` names, without the byte order mark that some editors write.
+fn read_text(flag: &'static str, path: &Path) -> Result<String, Error> {
+    let text = fs::read_to_string(path).map_err(|cause| Error::File { flag, path: path.into(), cause })?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}

@@ -1,0 +1,97 @@
+//! Where the server listens, and for whom.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, value_parser};
+use sublet_gateway::{Config, TlsFiles};
+use sublet_sockets::Sockets;
+
+use super::read_text;
+use super::values::Switch;
+use crate::Error;
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Serving")]
+pub struct ServingFlags {
+    /// The address to listen on
+    #[arg(long, env = "LLAMA_ARG_HOST", default_value = "127.0.0.1")]
+    host: String,
+    /// The HTTP port
+    #[arg(long, env = "LLAMA_ARG_PORT", default_value = "8080", value_parser = value_parser!(u16).range(1..))]
+    port: u16,
+    /// The gRPC port [default: the HTTP port plus one]
+    #[arg(long, env = "SUBLET_GRPC_PORT", value_name = "PORT", value_parser = value_parser!(u16).range(1..))]
+    grpc_port: Option<u16>,
+    /// The model's names in the API, with commas between [default: its file name]
+    #[arg(short, long, env = "LLAMA_ARG_ALIAS", value_name = "NAMES", value_delimiter = ',')]
+    alias: Vec<String>,
+    /// Keys that callers must present, with commas between
+    #[arg(long, env = "LLAMA_API_KEY", value_name = "KEYS", value_delimiter = ',')]
+    api_key: Vec<String>,
+    /// A file with one key a line
+    #[arg(long, env = "LLAMA_ARG_API_KEY_FILE", value_name = "FILE")]
+    api_key_file: Option<PathBuf>,
+    /// The web pages that may call, with commas between: origins, * for any, or localhost for none
+    #[arg(long, env = "LLAMA_ARG_CORS_ORIGINS", value_name = "ORIGINS", default_value = "*", value_delimiter = ',')]
+    cors_origins: Vec<String>,
+    /// Serve TLS with this PEM certificate chain
+    #[arg(long, env = "LLAMA_ARG_SSL_CERT_FILE", value_name = "FILE", requires = "ssl_key_file")]
+    ssl_cert_file: Option<PathBuf>,
+    /// The certificate's PEM private key
+    #[arg(long, env = "LLAMA_ARG_SSL_KEY_FILE", value_name = "FILE", requires = "ssl_cert_file")]
+    ssl_key_file: Option<PathBuf>,
+    /// Allow file:// pictures from this folder
+    #[arg(long, value_name = "FOLDER")]
+    media_path: Option<PathBuf>,
+    /// Allow picture URLs that point to loopback and private networks
+    #[arg(long, env = "LLAMA_ARG_MEDIA_ALLOW_PRIVATE_URLS", switch("off"))]
+    media_allow_private_urls: bool,
+    /// Answer GET /slots
+    #[arg(long, env = "LLAMA_ARG_ENDPOINT_SLOTS", switch("on"))]
+    slots: bool,
+    /// How many requests may wait for a slot; more get a 429
+    #[arg(long, env = "SUBLET_MAX_QUEUE", value_name = "N", default_value = "256", value_parser = value_parser!(u32).range(1..=65_536))]
+    pub max_queue: u32,
+    /// Close a connection that makes no progress for this long
+    #[arg(long, env = "LLAMA_ARG_TIMEOUT", value_name = "SECONDS", default_value = "600", value_parser = value_parser!(u32).range(1..))]
+    timeout: u32,
+}
+
+impl ServingFlags {
+    pub fn config(&self, sockets: &Sockets, vision: bool, drain: Duration) -> Result<Config, Error> {
+        let grpc_port = self.grpc_port.or(self.port.checked_add(1)).filter(|port| *port != self.port);
+        let tls = self.ssl_cert_file.clone().zip(self.ssl_key_file.clone());
+        Ok(Config {
+            host: self.host.clone(),
+            port: self.port,
+            grpc_port: grpc_port.ok_or_else(|| Error::Flags("gRPC needs a port of its own: set --grpc-port".into()))?,
+            vision,
+            aliases: filled(self.alias.iter().map(String::as_str)),
+            api_keys: self.keys()?,
+            cors_origins: filled(self.cors_origins.iter().map(String::as_str)),
+            tls: tls.map(|(certificate, key)| TlsFiles { certificate, key }),
+            media_path: self.media_path.clone(),
+            allow_private_urls: self.media_allow_private_urls,
+            slots_endpoint: self.slots,
+            timeout: Duration::from_secs(self.timeout.into()),
+            drain,
+            sockets: sockets.clone(),
+        })
+    }
+
+    fn keys(&self) -> Result<Vec<String>, Error> {
+        let file = self.api_key_file.as_deref().map(|path| read_text("--api-key-file", path)).transpose()?;
+        let lines = file.iter().flat_map(|text| text.lines()).filter(|line| !line.starts_with('#'));
+        let keys = filled(self.api_key.iter().map(String::as_str).chain(lines));
+        // An unset shell variable or an empty file must not open the server to everyone.
+        if keys.is_empty() && (file.is_some() || !self.api_key.is_empty()) {
+            return Err(Error::Flags("--api-key or --api-key-file is set, but holds no key".into()));
+        }
+        Ok(keys)
+    }
+}
+
+fn filled<'a>(items: impl Iterator<Item = &'a str>) -> Vec<String> {
+    items.map(str::trim).filter(|item| !item.is_empty()).map(String::from).collect()
+}

@@ -1,0 +1,31 @@
+//! The vision encoder.
+
+use clap::{Args, ValueEnum};
+
+use super::values::{Auto, count};
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Vision")]
+pub struct VisionFlags {
+    /// `lease` (or --mmproj-gpu-swap) borrows the decoder's scratch memory for each picture; `resident` has its own;
+    /// `cpu` uses no GPU
+    #[arg(long, env = "SUBLET_MMPROJ_MODE", value_name = "MODE", default_value = "lease")]
+    pub mmproj_mode: MmprojMode,
+    /// The fewest tokens that a picture is scaled to; auto is the model's own limit
+    #[arg(long, env = "LLAMA_ARG_IMAGE_MIN_TOKENS", value_name = "N", default_value = "auto", value_parser = count::<{ 1 << 16 }>)]
+    pub image_min_tokens: Auto<u32>,
+    /// The most tokens that a picture is scaled to; auto is the model's own limit
+    #[arg(long, env = "LLAMA_ARG_IMAGE_MAX_TOKENS", value_name = "N", default_value = "auto", value_parser = count::<{ 1 << 16 }>)]
+    pub image_max_tokens: Auto<u32>,
+    /// Host memory for the embeddings of pictures that have been seen [default: 512]
+    #[arg(long, env = "SUBLET_IMAGE_CACHE", value_name = "MiB")]
+    pub image_cache: Option<u32>,
+}
+
+/// Where the encoder's weights and scratch live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum MmprojMode {
+    Lease,
+    Resident,
+    Cpu,
+}

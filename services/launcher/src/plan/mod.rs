@@ -1,0 +1,147 @@
+//! The memory plan: measures the services, and chooses the sizes that fit.
+
+mod advice;
+mod host;
+mod search;
+mod table;
+mod usage;
+
+use search::Options;
+use serde::{Deserialize, Serialize};
+use sublet_decoder::{Planner, Sizes};
+use sublet_domain::{Bytes, TokenCount};
+use sublet_llama::{Backend, DeviceChoice};
+use sublet_vram::gpu;
+use usage::{EncoderNeeds, Fixed, Usage};
+
+use crate::flags::{Flags, MmprojMode};
+use crate::settings::Settings;
+use crate::{Error, device};
+
+/// The sizes that an instance runs with, and the memory that they take.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    /// The GPU's name, or None for the CPU.
+    pub card: Option<String>,
+    pub trained_context: TokenCount,
+    pub sizes: Sizes,
+    pub usage: Usage,
+    pub spare: Bytes,
+    pub free: Bytes,
+}
+
+impl Plan {
+    /// Measures and chooses. On a GPU the calling process is left with a CUDA context.
+    pub fn make(settings: &Settings) -> Result<Self, Error> {
+        let flags = &settings.flags;
+        let card = device::find_card(flags.compute.device())?;
+        let device = device::choice(card.as_deref())?;
+        let backend = Backend::init(&device)?;
+        let (free, context_cost) = free_memory(card.is_some())?;
+        let free = flags.memory.memory_limit.map_or(free, |mib| free.min(Bytes::mib(mib.into())));
+        let spare = Bytes::mib(flags.memory.fit_target.into());
+
+        let planner = Planner::open(&settings.model(&device))?;
+        if flags.drafting.demands_mtp() && !planner.has_mtp_head() {
+            return Err(Error::NoHead(settings.files.model.clone()));
+        }
+        let mode = flags.vision.mmproj_mode;
+        let backend = if mode == MmprojMode::Cpu { Backend::init(&DeviceChoice::Cpu)? } else { backend };
+        let encoder =
+            settings.encoder(&device).map(|config| sublet_encoder::footprint(backend, &config)).transpose()?;
+        let grid = encoder.as_ref().and_then(|encoder| encoder.largest_bidirectional_grid);
+        let encoder = encoder.filter(|_| mode != MmprojMode::Cpu || card.is_none());
+        let has_own_process = encoder.is_some() && !flags.process.single_process;
+        let fixed = Fixed {
+            encoder: encoder.map_or_else(EncoderNeeds::default, |encoder| EncoderNeeds {
+                weights: encoder.weights,
+                scratch: encoder.scratch,
+                pool: encoder.pool,
+                leases: mode == MmprojMode::Lease,
+            }),
+            contexts: if has_own_process { context_cost + context_cost } else { context_cost },
+            on_host: card.is_none(),
+        };
+        let options = options(flags, &planner, card.is_some(), grid);
+
+        let mut meter = Meter { planner, fixed, seen: Vec::new() };
+        let smallest = options.leanest(options.least_context);
+        // If even this cannot be measured, the settings are at fault, and not their size.
+        meter.usage(smallest)?;
+        let budget = free.saturating_sub(spare);
+        let chosen = search::choose(&options, budget, &mut |sizes| meter.cost(sizes));
+
+        let sizes = chosen.unwrap_or(smallest);
+        let trained_context = meter.planner.trained_context();
+        let plan = Self { card, trained_context, sizes, usage: meter.usage(sizes)?, spare, free };
+        if chosen.is_none() {
+            let smaller = Options { least_context: sizes.context.min(TokenCount(256)), ..options };
+            let fitting = search::largest_context(&smaller, budget, &mut |sizes| meter.cost(sizes));
+            let refusal = advice::refusal(&plan, fitting, flags);
+            if flags.memory.fit {
+                return Err(Error::DoesNotFit(refusal));
+            }
+            tracing::warn!("going on because of --fit off, although {refusal}");
+        }
+        if sizes.context > trained_context {
+            tracing::warn!("the context is longer than the {trained_context} tokens that the model was trained for");
+        }
+        Ok(plan)
+    }
+}
+
+/// What the instance may use, and what each process pays for a CUDA context. This process's own context counts as free:
+/// it either ends before the services start, or becomes theirs.
+fn free_memory(on_gpu: bool) -> Result<(Bytes, Bytes), Error> {
+    if !on_gpu {
+        return Ok((host::available().map_err(Error::system("read the free memory"))?, Bytes(0)));
+    }
+    let context = gpu::context_cost()?;
+    Ok((gpu::memory()?.free + context, context))
+}
+
+/// `grid` is the largest picture whose tokens attend to each other, and so must share a pass.
+fn options(flags: &Flags, planner: &Planner, on_gpu: bool, grid: Option<TokenCount>) -> Options {
+    let Flags { memory, drafting, .. } = flags;
+    let given_or = |given: Option<u32>, open: &[u32]| given.map_or_else(|| open.to_vec(), |given| vec![given]);
+    let trained = search::whole_steps(planner.trained_context());
+    let (least_context, most_context) = match memory.ctx_size.0 {
+        Some(given) => (TokenCount(given), TokenCount(given)),
+        None if memory.fit => (search::whole_steps(TokenCount(memory.fit_ctx)).min(trained), trained),
+        None => (trained, trained),
+    };
+
+    let ceiling = memory.batch_size.and_then(|size| size.0).unwrap_or(u32::MAX);
+    let floor = grid.map_or(1, |grid| grid.0);
+    let micro_batches = given_or(memory.ubatch_size.0, if on_gpu { &[512, 1024, 2048] } else { &[512] });
+    let mut micro_batches: Vec<_> = micro_batches.into_iter().map(|size| size.min(ceiling).max(floor)).collect();
+    micro_batches.dedup();
+
+    let draft_depths = if planner.has_mtp_head() { given_or(drafting.spec_draft_n_max, &[2, 3, 4]) } else { vec![0] };
+    Options { least_context, most_context, micro_batches, draft_depths, slots: given_or(memory.parallel.0, &[1, 2, 4]) }
+}
+
+/// Measures each set of sizes once.
+struct Meter {
+    planner: Planner,
+    fixed: Fixed,
+    seen: Vec<(Sizes, Usage)>,
+}
+
+impl Meter {
+    fn usage(&mut self, sizes: Sizes) -> Result<Usage, Error> {
+        if let Some((_, usage)) = self.seen.iter().find(|(seen, _)| *seen == sizes) {
+            return Ok(*usage);
+        }
+        let usage = Usage::of(self.planner.measure(sizes)?, self.fixed);
+        tracing::debug!(?sizes, total = %usage.total, "measured");
+        self.seen.push((sizes, usage));
+        Ok(usage)
+    }
+
+    /// Measuring allocates the recurrent states, so it can itself run out of memory. Such sizes fit no budget.
+    fn cost(&mut self, sizes: Sizes) -> Bytes {
+        let usage = self.usage(sizes).inspect_err(|error| tracing::warn!(?sizes, "passing over these sizes: {error}"));
+        usage.map_or(Bytes(u64::MAX), |usage| usage.total)
+    }
+}

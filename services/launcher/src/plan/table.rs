@@ -1,0 +1,63 @@
+//! The plan as people read it.
+
+use std::fmt;
+
+use sublet_domain::Bytes;
+
+use super::Plan;
+
+impl Plan {
+    /// One line for the log.
+    pub fn summary(&self) -> String {
+        format!(
+            "{}: context {}, slots {}, micro-batch {}, longest draft {}; {} of {} free, with an arena of {}",
+            self.device_name(),
+            self.sizes.context,
+            self.sizes.slots,
+            self.sizes.micro_batch,
+            self.sizes.draft_depth,
+            self.usage.total,
+            self.free,
+            self.usage.arena,
+        )
+    }
+
+    fn device_name(&self) -> &str {
+        self.card.as_deref().unwrap_or("CPU")
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { sizes, usage, .. } = self;
+        writeln!(out, "Device         {}", self.device_name())?;
+        writeln!(out, "Context        {} tokens (trained for {})", sizes.context, self.trained_context)?;
+        writeln!(out, "Slots          {}", sizes.slots)?;
+        writeln!(out, "Micro-batch    {}", sizes.micro_batch)?;
+        match sizes.draft_depth {
+            0 => writeln!(out, "MTP            off")?,
+            depth => writeln!(out, "MTP            drafts of up to {depth} tokens")?,
+        }
+
+        writeln!(out, "\n{:>46}", "MiB")?;
+        let mut row = |name: &str, size: Bytes, width: usize| match size {
+            Bytes(0) => Ok(()),
+            _ => writeln!(out, "{name:<width$}{:>7}", size.as_mib()),
+        };
+        const MAIN: usize = 39;
+        const INNER: usize = 30;
+        row("Weights", usage.weights, MAIN)?;
+        row("KV cache and recurrent state", usage.cache, MAIN)?;
+        row("MTP cache", usage.draft_cache, MAIN)?;
+        row("Arena, used in turn by", usage.arena, MAIN)?;
+        row("  the model's scratch", usage.tenants.target, INNER)?;
+        row("  the MTP head's scratch", usage.tenants.drafter, INNER)?;
+        row("  the vision encoder", usage.tenants.encoder, INNER)?;
+        row("Vision encoder, outside the arena", usage.encoder, MAIN)?;
+        row("CUDA contexts", usage.contexts, MAIN)?;
+        row("CUDA pools, cuBLAS and graphs", usage.pools, MAIN)?;
+        row("Total", usage.total, MAIN)?;
+        row("Kept spare (--fit-target)", self.spare, MAIN)?;
+        row("Free", self.free, MAIN)
+    }
+}

@@ -1,0 +1,95 @@
+//! The arithmetic of the plan: what the footprints of the services add up to.
+
+use serde::{Deserialize, Serialize};
+use sublet_decoder::Footprint;
+use sublet_domain::Bytes;
+
+/// CUDA hands out virtual memory in pieces of this size.
+const GRANULE: u64 = 2 << 20;
+
+/// What the encoder needs, and whether it borrows it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EncoderNeeds {
+    pub weights: Bytes,
+    pub scratch: Bytes,
+    pub pool: Bytes,
+    pub leases: bool,
+}
+
+/// What does not depend on the sizes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Fixed {
+    pub encoder: EncoderNeeds,
+    /// The CUDA contexts of all processes.
+    pub contexts: Bytes,
+    /// Whether the device's memory is the host's, where a lessee's weights wait between leases.
+    pub on_host: bool,
+}
+
+/// The device's memory by owner.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub weights: Bytes,
+    pub cache: Bytes,
+    pub draft_cache: Bytes,
+    /// Room for the largest of the tenants.
+    pub arena: Bytes,
+    pub tenants: Tenants,
+    /// What the encoder holds outside the arena.
+    pub encoder: Bytes,
+    pub contexts: Bytes,
+    pub pools: Bytes,
+    pub total: Bytes,
+}
+
+/// What each tenant needs of the arena.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tenants {
+    pub target: Bytes,
+    pub drafter: Bytes,
+    pub encoder: Bytes,
+}
+
+impl Usage {
+    pub fn of(decoder: Footprint, fixed: Fixed) -> Self {
+        let EncoderNeeds { weights, scratch, pool, leases } = fixed.encoder;
+        let (borrowed, encoder) = match (leases, fixed.on_host) {
+            (true, true) => (weights + scratch, weights),
+            (true, false) => (weights + scratch, Bytes(0)),
+            (false, _) => (Bytes(0), weights + scratch),
+        };
+        let tenants = Tenants { target: decoder.scratch, drafter: decoder.draft_scratch, encoder: borrowed };
+        let arena = Bytes(tenants.target.max(tenants.drafter).max(tenants.encoder).0.next_multiple_of(GRANULE));
+        let Footprint { weights, cache, draft_cache, .. } = decoder;
+        let (contexts, pools) = (fixed.contexts, decoder.pool + pool);
+        let total = weights + cache + draft_cache + arena + encoder + contexts + pools;
+        Self { weights, cache, draft_cache, arena, tenants, encoder, contexts, pools, total }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_lease_saves_all_of_the_encoder_that_the_decoders_scratch_can_hold(sizes in prop::array::uniform4(0..4u64 << 30)) {
+            let [scratch, draft_scratch, weights, encoder_scratch] = sizes.map(Bytes);
+            let decoder = Footprint { scratch, draft_scratch, ..Footprint::default() };
+            let usage = |leases| {
+                let encoder = EncoderNeeds { weights, scratch: encoder_scratch, pool: Bytes(0), leases };
+                Usage::of(decoder, Fixed { encoder, ..Fixed::default() })
+            };
+            let (lease, resident) = (usage(true), usage(false));
+
+            prop_assert!([scratch, draft_scratch, weights + encoder_scratch].iter().all(|need| *need <= lease.arena));
+            let saved = (weights + encoder_scratch).min(scratch.max(draft_scratch));
+            prop_assert!((lease.total + saved).0.abs_diff(resident.total.0) < GRANULE);
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Runs services in this process: one for a subcommand, or all three for `--single-process`.
+
+use std::io::Write;
+use std::time::Duration;
+
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::flags::MmprojMode;
+use crate::plan::Plan;
+use crate::settings::Settings;
+use crate::signals::StopSignals;
+use crate::{Error, device};
+
+/// How long a service may take to end, beyond the time for draining replies.
+pub const STOP_LIMIT: Duration = Duration::from_secs(5);
+const HEARTBEAT: Duration = Duration::from_millis(500);
+
+/// Runs `service` until it fails or a signal asks it to stop. Then it gets `drain` and a little more to end.
+pub async fn until_stopped(
+    drain: Duration,
+    service: impl AsyncFnOnce(CancellationToken) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let mut signals = StopSignals::listen()?;
+    let stop = CancellationToken::new();
+    let overdue = async {
+        signals.next().await;
+        stop.cancel();
+        let _ = timeout(drain + STOP_LIMIT, signals.next()).await;
+        tracing::warn!("stopping without waiting any longer");
+    };
+    tokio::select! {
+        result = service(stop.clone()) => result,
+        () = overdue => Ok(()),
+    }
+}
+
+pub async fn gateway(config: sublet_gateway::Config, stop: CancellationToken) -> Result<(), Error> {
+    Ok(sublet_gateway::serve(config, stop).await?)
+}
+
+/// Shows the launcher that this process's runtime still turns. The gateway has no private socket to be asked on.
+pub async fn heartbeat() {
+    while std::io::stdout().write_all(b"\n").is_ok() {
+        sleep(HEARTBEAT).await;
+    }
+}
+
+/// Makes its own plan unless the launcher has one.
+pub async fn decoder(settings: &Settings, plan: Option<Plan>, stop: CancellationToken) -> Result<(), Error> {
+    let plan = match plan {
+        Some(plan) => plan,
+        None => match stop.run_until_cancelled(plan_here(settings)).await {
+            Some(plan) => plan?,
+            None => return Ok(()),
+        },
+    };
+    Ok(sublet_decoder::serve(settings.decoder(&plan)?, stop).await?)
+}
+
+pub async fn encoder(settings: &Settings, plan: Option<Plan>, stop: CancellationToken) -> Result<(), Error> {
+    let card = match plan {
+        _ if settings.flags.vision.mmproj_mode == MmprojMode::Cpu => None,
+        Some(plan) => plan.card,
+        None => device::find_card(settings.flags.compute.device())?,
+    };
+    let config = settings.encoder(&device::choice(card.as_deref())?);
+    let config = config.ok_or_else(|| Error::Flags("the encoder needs --mmproj".into()))?;
+    Ok(sublet_encoder::serve(config, stop).await?)
+}
+
+/// All three. The models stay until the gateway has drained its replies.
+pub async fn all(settings: &Settings, stop: CancellationToken) -> Result<(), Error> {
+    let drained = CancellationToken::new();
+    let front = async {
+        gateway(settings.gateway()?, stop).await?;
+        drained.cancel();
+        Ok(())
+    };
+    let models = async {
+        let Some(plan) = drained.run_until_cancelled(plan_here(settings)).await.transpose()? else { return Ok(()) };
+        let vision = async {
+            match settings.files.mmproj {
+                Some(_) => encoder(settings, Some(plan.clone()), drained.clone()).await,
+                None => Ok(()),
+            }
+        };
+        tokio::try_join!(decoder(settings, Some(plan.clone()), drained.clone()), vision).map(drop)
+    };
+    tokio::try_join!(front, models).map(drop)
+}
+
+async fn plan_here(settings: &Settings) -> Result<Plan, Error> {
+    let settings = settings.clone();
+    let plan = spawn_blocking(move || Plan::make(&settings)).await.map_err(Error::system("make the memory plan"))??;
+    tracing::info!("{}", plan.summary());
+    Ok(plan)
+}

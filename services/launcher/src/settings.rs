@@ -1,0 +1,99 @@
+//! Flags, files and the plan, put together as each service's configuration.
+
+use std::time::Duration;
+
+use sublet_decoder::{EngineConfig, ModelConfig};
+use sublet_domain::{Bytes, TokenCount};
+use sublet_encoder::{Limits, Mode};
+use sublet_llama::{DeviceChoice, ModelSettings};
+use sublet_sockets::Sockets;
+
+use crate::files::Files;
+use crate::flags::{Flags, MmprojMode};
+use crate::plan::Plan;
+use crate::{Error, device};
+
+/// What an instance runs with.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub flags: Flags,
+    pub files: Files,
+    pub sockets: Sockets,
+}
+
+/// A name that no other instance has. Abstract sockets leave no file behind, however their owner ends.
+pub fn private_sockets() -> Result<Sockets, Error> {
+    Ok(format!("@sublet-{:032x}", rand::random::<u128>()).parse()?)
+}
+
+impl Settings {
+    pub fn gateway(&self) -> Result<sublet_gateway::Config, Error> {
+        self.flags.serving.config(&self.sockets, self.files.mmproj.is_some(), self.flags.process.drain())
+    }
+
+    pub fn model(&self, device: &DeviceChoice) -> ModelConfig {
+        let Flags { compute, drafting, memory, .. } = &self.flags;
+        ModelConfig {
+            device: device.clone(),
+            weights: ModelSettings {
+                path: self.files.model.clone(),
+                gpu_layers: compute.gpu_layers.0,
+                host_tensors: compute.host_tensors(),
+                load_mode: compute.load_mode(),
+                mtp: drafting.allows_mtp(),
+            },
+            cache: memory.cache(),
+            draft_cache: drafting.cache(memory.cache()),
+            flash_attention: compute.flash_attn.0,
+            threads: compute.threads(),
+            prompt_threads: compute.prompt_threads(),
+        }
+    }
+
+    pub fn decoder(&self, plan: &Plan) -> Result<sublet_decoder::Config, Error> {
+        let Flags { chat, drafting, memory, process, sampling, serving, .. } = &self.flags;
+        let defaults = EngineConfig::default();
+        let limit = |mib: Option<u32>| mib.map_or(Bytes(u64::MAX), |mib| Bytes::mib(mib.into()));
+        Ok(sublet_decoder::Config {
+            sockets: self.sockets.clone(),
+            model: self.model(&device::choice(plan.card.as_deref())?),
+            sizes: plan.sizes,
+            arena: plan.usage.arena,
+            engine: EngineConfig {
+                cache_ram: memory.cache_ram.map_or(defaults.cache_ram, |mib| limit(mib.0)),
+                checkpoints: memory.ctx_checkpoints.unwrap_or(defaults.checkpoints),
+                min_draft_depth: drafting.spec_draft_n_min.min(plan.sizes.draft_depth),
+                queue: serving.max_queue as usize,
+                step_limit: Duration::from_secs(process.step_timeout.into()),
+            },
+            lease: sublet_lease::Limits {
+                silence: Duration::from_secs(process.lease_timeout.into()),
+                ..Default::default()
+            },
+            text: chat.config(sampling.changes())?,
+        })
+    }
+
+    /// None without an mmproj.
+    pub fn encoder(&self, device: &DeviceChoice) -> Option<sublet_encoder::Config> {
+        let Flags { compute, vision, .. } = &self.flags;
+        let defaults = Limits::default();
+        let embedding_cache = vision.image_cache.map_or(defaults.embedding_cache, |mib| Bytes::mib(mib.into()));
+        Some(sublet_encoder::Config {
+            sockets: self.sockets.clone(),
+            model: self.files.model.clone(),
+            mmproj: self.files.mmproj.clone()?,
+            mode: match vision.mmproj_mode {
+                MmprojMode::Lease => Mode::Lease,
+                MmprojMode::Resident => Mode::Resident,
+                MmprojMode::Cpu => Mode::Cpu,
+            },
+            device: device.clone(),
+            threads: compute.prompt_threads(),
+            flash_attention: compute.flash_attn.0,
+            image_min_tokens: vision.image_min_tokens.0.map(TokenCount),
+            image_max_tokens: vision.image_max_tokens.0.map(TokenCount),
+            limits: Limits { embedding_cache, ..defaults },
+        })
+    }
+}

@@ -1,0 +1,119 @@
+//! Keeps one service running: starts it, watches it, and starts it again when it has died.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+use sublet_sockets::Socket;
+use tokio::process::{Child, Command};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::backoff::Backoff;
+use super::probe::Probe;
+use super::vigil::{Answer, Vigil};
+use crate::Error;
+use crate::role::Role;
+use crate::services::STOP_LIMIT;
+use crate::settings::Settings;
+
+pub(super) struct Keeper<'a> {
+    pub role: Role,
+    pub settings: &'a Settings,
+    /// Set, for good, once the service has been healthy. Until then its death is the end of the instance.
+    pub was_healthy: &'a CancellationToken,
+    /// Asks it to stop.
+    pub stop: &'a CancellationToken,
+}
+
+impl Keeper<'_> {
+    /// Returns when the service has been stopped, or has failed before it was ever healthy.
+    pub async fn run(self, mut command: Command) -> Result<(), Error> {
+        let role = self.role;
+        if role != Role::Gateway {
+            command.stdout(Stdio::inherit());
+        }
+        let (mut backoff, mut is_first) = (Backoff::default(), true);
+        loop {
+            let mut healthy_since = None;
+            let ending = match command.spawn() {
+                Ok(child) => self.attend(child, &mut healthy_since).await,
+                Err(cause) => Some(Error::Child { role, what: format!("cannot be started: {cause}") }),
+            };
+            let Some(error) = ending else { return Ok(()) };
+            // A gateway's heart beats from its first moment, and it reports an error only if it cannot listen.
+            let never_listened = role == Role::Gateway && is_first && matches!(error, Error::Reported);
+            if never_listened || !self.was_healthy.is_cancelled() {
+                return Err(error);
+            }
+            is_first = false;
+            let wait = backoff.after(healthy_since.map_or(Duration::ZERO, |since: Instant| since.elapsed()));
+            match error {
+                Error::Reported => tracing::warn!("the {role} has failed; starting it again in {wait:?}"),
+                error => tracing::warn!("{error}; starting it again in {wait:?}"),
+            }
+            if self.stop.run_until_cancelled(sleep(wait)).await.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Stays with one process until it is gone. Tells why, unless it was asked to stop.
+    async fn attend(&self, mut child: Child, healthy_since: &mut Option<Instant>) -> Option<Error> {
+        let role = self.role;
+        let probe = match (child.stdout.take(), role) {
+            (Some(pipe), _) => Probe::Pipe(pipe),
+            (None, Role::Encoder) => Probe::Health(self.settings.sockets.clone(), Socket::Encoder),
+            (None, _) => Probe::Health(self.settings.sockets.clone(), Socket::Decoder),
+        };
+        let ending = tokio::select! {
+            biased;
+            () = self.stop.cancelled() => {
+                self.terminate(&mut child).await;
+                None
+            }
+            status = child.wait() => Some(status.map_or_else(Error::system("wait for a service"), |status| death(role, status))),
+            verdict = self.watch(probe, healthy_since) => Some(Error::Child { role, what: format!("{verdict}, and was killed") }),
+        };
+        // This waits for the process too: its memory and its sockets are free only once it has gone.
+        let _ = child.kill().await;
+        ending
+    }
+
+    async fn watch(&self, mut probe: Probe, healthy_since: &mut Option<Instant>) -> &'static str {
+        let mut vigil = Vigil::new(self.settings.flags.process.health_timeout.into(), self.role == Role::Decoder);
+        loop {
+            let start = Instant::now();
+            let answer = probe.ask().await;
+            if answer == Answer::Serving {
+                healthy_since.get_or_insert_with(Instant::now);
+                self.was_healthy.cancel();
+            }
+            if let Some(verdict) = vigil.hear(answer) {
+                return verdict;
+            }
+            Probe::rest(start).await;
+        }
+    }
+
+    async fn terminate(&self, child: &mut Child) {
+        // The id is known only while the child has not been reaped, so it cannot be another process's.
+        let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) else { return };
+        let drain = if self.role == Role::Gateway { self.settings.flags.process.drain() } else { Duration::ZERO };
+        if kill_process(pid, Signal::TERM).is_ok() && timeout(drain + STOP_LIMIT, child.wait()).await.is_err() {
+            tracing::warn!("the {} did not stop in time, and is killed", self.role);
+        }
+    }
+}
+
+/// A child that exits with 1 or 2 has printed its own error.
+pub(super) fn death(role: Role, status: ExitStatus) -> Error {
+    match (status.code(), status.signal()) {
+        (Some(1 | 2), _) => Error::Reported,
+        (_, Some(signal)) if signal == Signal::KILL.as_raw() => {
+            Error::Child { role, what: "was killed (SIGKILL, which the kernel also sends when memory runs out)".into() }
+        }
+        _ => Error::Child { role, what: format!("ended ({status})") },
+    }
+}

@@ -1,0 +1,103 @@
+//! The launcher proper: runs the three services as child processes, and stops them when it stops.
+//!
+//! A child's parent-death signal follows the thread that started it, so all of this runs on the main thread.
+
+mod backoff;
+mod keeper;
+mod probe;
+mod vigil;
+
+use std::ffi::OsString;
+
+use futures::future::try_join_all;
+use keeper::Keeper;
+use tokio_util::sync::CancellationToken;
+
+use crate::Error;
+use crate::plan::Plan;
+use crate::role::{Briefing, Role};
+use crate::settings::Settings;
+use crate::signals::StopSignals;
+
+/// Serves until a signal comes or a service fails to start. `words` are the user's flags, for the children.
+///
+/// On an early return the children are dropped, which kills them.
+pub async fn run(settings: &Settings, words: &[OsString]) -> Result<(), Error> {
+    let mut signals = StopSignals::listen()?;
+    let supervisor = Supervisor { settings, words };
+    let (stop, drained) = (CancellationToken::new(), CancellationToken::new());
+    let gateway_is_up = CancellationToken::new();
+
+    // The gateway comes first, to answer 503 while the models load, and goes first, to drain its replies.
+    let front = async {
+        supervisor.keep(Role::Gateway, None, &gateway_is_up, &stop).await?;
+        drained.cancel();
+        Ok(())
+    };
+    let models = async {
+        let Some(plan) = stop.run_until_cancelled(supervisor.plan()).await.transpose()? else { return Ok(()) };
+        tracing::info!("{}", plan.summary());
+        supervisor.models(&plan, &gateway_is_up, &drained).await
+    };
+    let second_signal = async {
+        signals.next().await;
+        tracing::info!("stopping once the replies under way have ended; signal again to stop at once");
+        stop.cancel();
+        signals.next().await;
+    };
+    tokio::select! {
+        result = async { tokio::try_join!(front, models) } => result.map(drop),
+        () = second_signal => Ok(()),
+    }
+}
+
+struct Supervisor<'a> {
+    settings: &'a Settings,
+    words: &'a [OsString],
+}
+
+impl Supervisor<'_> {
+    /// Has a short-lived child make the plan, so that the launcher never holds a CUDA context.
+    async fn plan(&self) -> Result<Plan, Error> {
+        let child = self.command(Role::Plan, None)?.spawn().map_err(Error::system("start the memory plan"))?;
+        let output = child.wait_with_output().await.map_err(Error::system("wait for the memory plan"))?;
+        if !output.status.success() {
+            return Err(keeper::death(Role::Plan, output.status));
+        }
+        serde_json::from_slice(&output.stdout).map_err(Error::system("read the memory plan"))
+    }
+
+    async fn models(
+        &self,
+        plan: &Plan,
+        gateway_is_up: &CancellationToken,
+        stop: &CancellationToken,
+    ) -> Result<(), Error> {
+        let roles = [Role::Decoder].into_iter().chain(self.settings.files.mmproj.as_ref().map(|_| Role::Encoder));
+        let services: Vec<_> = roles.map(|role| (role, CancellationToken::new())).collect();
+        let announce = async {
+            for is_up in services.iter().map(|(_, is_up)| is_up).chain([gateway_is_up]) {
+                is_up.cancelled().await;
+            }
+            tracing::info!("all services are ready");
+        };
+        let keepers = try_join_all(services.iter().map(|(role, is_up)| self.keep(*role, Some(plan), is_up, stop)));
+        tokio::try_join!(keepers, async { Ok(stop.run_until_cancelled(announce).await) }).map(drop)
+    }
+
+    async fn keep(
+        &self,
+        role: Role,
+        plan: Option<&Plan>,
+        was_healthy: &CancellationToken,
+        stop: &CancellationToken,
+    ) -> Result<(), Error> {
+        Keeper { role, settings: self.settings, was_healthy, stop }.run(self.command(role, plan)?).await
+    }
+
+    fn command(&self, role: Role, plan: Option<&Plan>) -> Result<tokio::process::Command, Error> {
+        let briefing =
+            Briefing { launcher: std::process::id(), files: self.settings.files.clone(), plan: plan.cloned() };
+        role.command(self.words, &self.settings.sockets, &briefing)
+    }
+}
