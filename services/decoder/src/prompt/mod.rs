@@ -91,6 +91,7 @@ impl Prompter {
             max_tokens: options.max_tokens.or(self.config.max_tokens),
             cache_prompt: options.cache_prompt.unwrap_or(self.config.cache_prompt),
             slot: options.slot.map(|slot| slot as usize),
+            max_draft: options.max_draft.map(|tokens| tokens as usize),
             span,
         };
         Ok((job, reader))
