@@ -55,10 +55,13 @@ prop_compose! {
             TEXT.prop_map(Constraint::Grammar),
             TEXT.prop_map(|text| Constraint::JsonSchema(json!({ "const": text }))),
         ]),
-        (logprobs, post_sampling_probs, cache_prompt, slot, stream, report_progress) in
-            any::<(Option<u32>, bool, Option<bool>, Option<u32>, bool, bool)>(),
+        (logprobs, post_sampling_probs, cache_prompt, slot, stream, report_progress, max_draft) in
+            any::<(Option<u32>, bool, Option<bool>, Option<u32>, bool, bool, Option<u32>)>(),
     ) -> Options {
-        Options { sampling, max_tokens, stop, constraint, logprobs, post_sampling_probs, cache_prompt, slot, stream, report_progress }
+        Options {
+            sampling, max_tokens, stop, constraint, logprobs, post_sampling_probs, cache_prompt, slot, stream,
+            report_progress, max_draft,
+        }
     }
 }
 
@@ -73,10 +76,14 @@ prop_compose! {
     }
 }
 
+fn tool() -> impl Strategy<Value = Tool> {
+    [TEXT; 3].prop_map(|[name, description, key]| Tool { name, description, parameters: json!({ key: 1 }) })
+}
+
 prop_compose! {
     fn chat()(
         messages in vec(message(), 0..4),
-        tools in vec([TEXT; 3].prop_map(|[name, description, key]| Tool { name, description, parameters: json!({ key: 1 }) }), 0..3),
+        tools in vec(tool(), 0..3),
         tool_choice in prop_oneof![
             select(vec![ToolChoice::Auto, ToolChoice::None, ToolChoice::Required]),
             TEXT.prop_map(ToolChoice::Named),
@@ -87,8 +94,12 @@ prop_compose! {
         (enabled, budget, parallel_tool_calls, add_generation_prompt, continue_final_message) in
             any::<(Option<bool>, Option<i32>, Option<bool>, Option<bool>, Option<bool>)>(),
     ) -> Chat {
-        let (template_variables, reasoning) = (variables.into_iter().collect(), Reasoning { enabled, effort, budget, format });
-        Chat { messages, tools, tool_choice, parallel_tool_calls, template_variables, reasoning, add_generation_prompt, continue_final_message }
+        let template_variables = variables.into_iter().collect();
+        let reasoning = Reasoning { enabled, effort, budget, format };
+        Chat {
+            messages, tools, tool_choice, parallel_tool_calls, template_variables, reasoning, add_generation_prompt,
+            continue_final_message,
+        }
     }
 }
 
