@@ -183,11 +183,13 @@ ggml_backend_buffer_t alloc_host_list(ggml_backend_buffer_type_t type, size_t si
     const bool uploaded = entered->policy == SUBLET_WEIGHTS_MOVABLE && entered->weights.empty();
     const auto pinned = uploaded && type->device ? ggml_backend_dev_host_buffer_type(type->device) : nullptr;
     sublet_placement * placement = sublet_placement_enter(nullptr);
-    ggml_backend_buffer_ptr copy(ggml_backend_buft_alloc_buffer(pinned ? pinned : ggml_backend_cpu_buffer_type(), size));
+    ggml_backend_buffer_ptr copy(ggml_backend_buft_alloc_buffer(pinned ? pinned : ggml_backend_cpu_buffer_type(), size + PAGE));
     sublet_placement_enter(placement);
     // mtmd does not check for a null buffer, but it does catch exceptions.
     if (!copy) throw std::runtime_error("no host memory for the weights");
-    const auto window = open_window(*placement, size, ggml_backend_buffer_get_base(copy.get()));
+    // Host memory is less strictly aligned than a GPU's, and the layout must be the same in both.
+    const auto start = GGML_PAD(reinterpret_cast<uintptr_t>(ggml_backend_buffer_get_base(copy.get())), PAGE);
+    const auto window = open_window(*placement, size, reinterpret_cast<void *>(start));
     if (!window) throw std::runtime_error("the device is out of memory");
     if (placement->weights.empty()) placement->scratch_offset = GGML_PAD(size, PAGE);
     placement->weights.push_back({std::move(copy), window, {}});
