@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import pytest
 
-from harness import Server, models
+from harness import Server, models, scripted
 from harness.pool import Pool
 
 Serve = Callable[..., Server]
@@ -59,3 +59,15 @@ def serve_small(serve: Serve, small_flags: tuple[str, ...]) -> Serve:
 def server(serve_small: Serve) -> Server:
     """The small model with the lease and MTP on."""
     return serve_small()
+
+
+@pytest.fixture
+def qwen(serve: Serve) -> Server:
+    """The scripted model under Qwen3.5's template."""
+    return serve(*scripted.flags(scripted.QWEN))
+
+
+@pytest.fixture
+def gemma(serve: Serve) -> Server:
+    """The scripted model under Gemma 4's template."""
+    return serve(*scripted.flags(scripted.GEMMA))

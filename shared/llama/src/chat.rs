@@ -89,8 +89,9 @@ pub struct RenderedChat {
     pub preserved_tokens: Vec<String>,
     /// More texts that end a reply.
     pub stops: Vec<String>,
+    /// The parser's rules, as JSON text.
+    pub parser: String,
     format: i32,
-    parser: String,
 }
 
 /// A reply, or the start of one, taken apart.

@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 use sublet_domain::{Chat, Constraint, Error, Token, Tool, ToolChoice};
 use sublet_llama::{ChatInputs, ChatParser, RenderedChat, TriggerPattern, Vocabulary, schema_grammar};
 
-use super::TextConfig;
 use super::schema::{self, Rigour};
 use super::template::{Conversation, Template};
+use super::{TextConfig, aliases, decimal};
 use crate::reply::Parser;
 use crate::sampling::{Grammar, Guide, Scope, Spelling, Thinking};
 
@@ -60,7 +60,8 @@ impl Turn<'_> {
         let parser = ChatParser::new(&form).map_err(|error| Error::Internal(error.to_string()))?;
         let has_structure = form.supports_thinking || !form.preserved_tokens.is_empty() || !form.grammar.is_empty();
         let mention = thinking.as_ref().and_then(|thinking| thinking.call.clone());
-        let parser = parser.and_then(|parser| Parser::new(parser, has_structure, mention));
+        let continues = self.conversation.inputs().continue_final_message;
+        let parser = parser.and_then(|parser| Parser::new(parser, has_structure, continues, mention));
         let guide = Guide::new(spelling.clone(), thinking, grammar, demanded, &form.generation_prompt)?;
         Ok(Form { guide, spelling, parser, stops: form.stops })
     }
@@ -87,7 +88,9 @@ impl Turn<'_> {
                 parameters.map_err(|fault| Error::Invalid(format!("the tool `{}`: parameters{fault}", tool.name)))?;
             Ok(json!({"name": tool.name, "description": "", "parameters": parameters}))
         };
-        tools.into_iter().map(callable).collect()
+        let mut tools = tools.into_iter().map(callable).collect::<Result<Vec<_>, _>>()?;
+        aliases::add(&mut tools);
+        Ok(tools)
     }
 
     fn with_tools(
@@ -104,7 +107,8 @@ impl Turn<'_> {
             let named = matches!(self.chat.tool_choice, ToolChoice::Named(_));
             inputs.parallel_tool_calls &= !named || self.chat.parallel_tool_calls.is_some();
         }
-        let form = self.template.form(&inputs, &rendered.generation_prompt)?;
+        let mut form = self.template.form(&inputs, &rendered.generation_prompt)?;
+        aliases::remove(&mut form);
         let grammar = match constraint {
             Some(Constraint::Grammar(_)) => {
                 return Err(Error::Invalid("grammar cannot be used together with tools".into()));
@@ -156,7 +160,10 @@ impl Turn<'_> {
         } else {
             Scope::Turn
         };
-        Ok(Some((compile(self.vocabulary, &[&self.template.shield.reveal(&form.grammar)], field)?, scope)))
+        Ok(Some((
+            compile(self.vocabulary, &[&decimal::expand(&self.template.shield.reveal(&form.grammar))], field)?,
+            scope,
+        )))
     }
 
     fn thinking(&self, form: &RenderedChat) -> Result<Option<Thinking>, Error> {
@@ -199,7 +206,7 @@ fn content_grammar(
         Constraint::JsonSchema(schema) => {
             let text =
                 schema_grammar(&strict(schema)?).map_err(|error| Error::Invalid(format!("response_format: {error}")));
-            (text?, "response_format")
+            (decimal::expand(&text?), "response_format")
         }
     };
     let texts: Vec<_> = other.into_iter().chain([&text[..]]).collect();

@@ -1,7 +1,9 @@
 //! From a request to the tokens that the model reads, and the form of its reply.
 
+mod aliases;
 mod config;
 mod conversation;
+mod decimal;
 mod form;
 mod pattern;
 mod schema;

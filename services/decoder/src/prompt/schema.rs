@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-use super::pattern;
+use super::{decimal, pattern};
 
 const DEEPEST: usize = 64;
 const MOST_DEFINITIONS: usize = 2000;
@@ -38,12 +38,17 @@ pub enum Rigour {
     Loose,
 }
 
-/// The work that the schemas of one request may cause, in about the bytes of their grammar.
-pub struct Allowance(usize);
+/// What the schemas of one request share.
+pub struct Allowance {
+    /// The work that they may still cause, in about the bytes of their grammar.
+    work: usize,
+    /// How many definitions they have. llama.cpp confuses those of two tools that have the same name.
+    definitions: usize,
+}
 
 impl Default for Allowance {
     fn default() -> Self {
-        Self(3 << 20)
+        Self { work: 3 << 20, definitions: 0 }
     }
 }
 
@@ -65,8 +70,10 @@ pub fn simplify(schema: &Value, rigour: Rigour, allowance: &mut Allowance) -> Re
     }
     let mut definitions = Object::new();
     while let Some(&(target, path)) = rewriter.wanted.get(definitions.len()) {
-        definitions.insert(format!("d{}", definitions.len()), rewriter.rewrite(target, &path[1..], 0, true)?.into());
+        let name = format!("d{}", rewriter.allowance.definitions + definitions.len());
+        definitions.insert(name, rewriter.rewrite(target, &path[1..], 0, true)?.into());
     }
+    allowance.definitions += definitions.len();
     if !definitions.is_empty() {
         simple.insert("$defs".into(), definitions.into());
     }
@@ -118,7 +125,7 @@ impl<'a> Rewriter<'a> {
         {
             let number = *self.known.entry(reference).or_insert_with(|| {
                 self.wanted.push((target, reference));
-                self.wanted.len() - 1
+                self.allowance.definitions + self.wanted.len() - 1
             });
             self.spend(if number < MOST_DEFINITIONS { 16 } else { usize::MAX }, path)?;
             return Ok(object(json!({"$ref": format!("#/$defs/d{number}")})));
@@ -309,8 +316,19 @@ impl<'a> Rewriter<'a> {
         if least.is_none() && most.is_none() {
             return Ok(());
         }
-        if simple["type"] == "number" || least.zip(most).is_some_and(|(least, most)| least > most) {
-            return self.give_up(path, "has bounds that cannot be enforced");
+        if simple["type"] == "number" {
+            if self.rigour == Rigour::Strict {
+                let side = |closed, open| bounds(closed).map(|at| (at, false)).chain(bounds(open).map(|at| (at, true)));
+                let constant =
+                    decimal::constant(side("minimum", "exclusiveMinimum"), side("maximum", "exclusiveMaximum"));
+                let Some(constant) = constant else { return self.give_up(path, "has bounds that no number is within") };
+                *simple = object(json!({"const": constant}));
+                self.spend(4096, path)?;
+            }
+            return Ok(());
+        }
+        if least.zip(most).is_some_and(|(least, most)| least > most) {
+            return self.give_up(path, "has bounds that no integer is within");
         }
         simple.extend(least.map(|least| ("minimum".into(), least.into())));
         simple.extend(most.map(|most| ("maximum".into(), most.into())));
@@ -331,7 +349,7 @@ impl<'a> Rewriter<'a> {
     fn spend(&mut self, work: usize, path: &str) -> Result<(), String> {
         let too_large =
             || format!("{} makes the request's schemas too large for a grammar", path.trim_end_matches('/'));
-        self.allowance.0 = self.allowance.0.checked_sub(work).ok_or_else(too_large)?;
+        self.allowance.work = self.allowance.work.checked_sub(work).ok_or_else(too_large)?;
         Ok(())
     }
 }

@@ -18,10 +18,10 @@ pub struct Parser {
 
 impl Parser {
     /// Wraps `parser`, unless the reply has no structure and the parser would hand its text back unchanged.
-    pub fn new(parser: ChatParser, has_structure: bool, mention: Option<String>) -> Option<Self> {
+    pub fn new(parser: ChatParser, has_structure: bool, continues: bool, mention: Option<String>) -> Option<Self> {
         let mention = mention.map(|tag| (tag, secret_word()));
         let mut this = Self { parser, given: ParsedReply::default(), mention };
-        this.given = this.parse("", true).unwrap_or_default();
+        this.given = continues.then(|| this.parse("", true)).flatten().unwrap_or_default();
         let sample = " \nx \n";
         (has_structure || this.parse(sample, true).is_none_or(|reply| reply.content != sample)).then_some(this)
     }

@@ -126,7 +126,7 @@ impl Reader {
     /// What is new since the last delta. Before the `last`, that is nothing unless there is text.
     pub fn delta(&mut self, last: bool) -> Option<Delta> {
         let ParsedReply { reasoning, content, calls } = &self.parts;
-        let safe = if last { content.len() } else { self.stops.safe_length(content) };
+        let safe = if last || !calls.is_empty() { content.len() } else { self.stops.safe_length(content) };
         let mut delta = Delta {
             reasoning: unsent(reasoning, &mut self.sent_reasoning),
             content: unsent(&content[..safe], &mut self.sent_content),
