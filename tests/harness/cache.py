@@ -17,9 +17,11 @@ def cached(name: str, recipe: str, make: Callable[[Path], object]) -> Path:
     with open(folder.with_name(folder.name + ".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (stamp.exists() and stamp.read_text() == recipe):
-            if folder.exists():
-                shutil.rmtree(folder)
-            folder.mkdir()
-            make(folder)
-            stamp.write_text(recipe)
+            fresh = folder.with_name(folder.name + ".new")
+            shutil.rmtree(fresh, ignore_errors=True)
+            fresh.mkdir()
+            make(fresh)
+            (fresh / stamp.name).write_text(recipe)
+            shutil.rmtree(folder, ignore_errors=True)
+            fresh.rename(folder)
     return folder

@@ -43,9 +43,9 @@ def small() -> Model:
     """Qwen3.6's architecture in 47 MB of random weights: hybrid, M-RoPE, with an MTP head that is often wrong.
 
     A byte of text is one token, and a reply never ends by itself. Its text barely depends on the context; its
-    logprobs do.
+    logprobs do. A prompt token costs it about 3 ms of one core, so keep prompts short.
     """
-    return generated("small", "tests/models/shaped.py", "--small", "--residual-gain", "1", "--draft-dims", "40")
+    return generated("small", "tests/models/shaped.py", "--small", "--residual-gain", "1", "--draft-dims", "28")
 
 
 def smolvlm() -> Model:

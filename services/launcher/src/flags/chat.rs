@@ -66,7 +66,7 @@ impl ChatFlags {
         Ok(TextConfig {
             chat_template: from_file.transpose()?.or_else(|| self.chat_template.clone()),
             jinja: self.jinja,
-            template_variables: self.chat_template_kwargs.iter().cloned().flatten().collect(),
+            template_variables: self.chat_template_kwargs.iter().flat_map(Map::clone).collect(),
             reasoning: Reasoning {
                 enabled: self.reasoning.0,
                 effort: self.reasoning_effort.clone(),

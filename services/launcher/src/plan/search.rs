@@ -126,8 +126,8 @@ mod tests {
         for context in (options.least_context.0..=options.most_context.0).step_by(STEP as usize).map(TokenCount) {
             for &micro_batch in &options.micro_batches {
                 for &draft_depth in &options.draft_depths {
-                    let all = options.slots.iter().map(|&slots| Sizes { context, micro_batch, draft_depth, slots });
-                    best = all.filter(|sizes| model.cost(*sizes) <= budget).next_back().or(best);
+                    let mut all = options.slots.iter().map(|&slots| Sizes { context, micro_batch, draft_depth, slots });
+                    best = all.rfind(|sizes| model.cost(*sizes) <= budget).or(best);
                 }
             }
         }
