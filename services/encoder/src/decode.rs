@@ -6,6 +6,8 @@ use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, RgbImage};
 use sublet_domain::Error;
 
+use crate::tiff_palette::PaletteTiff;
+
 const FORMATS: &str = "PNG, JPEG, WebP, GIF, BMP or TIFF";
 /// JPEG's own limit. mtmd counts a scaled picture's pixels in 32 bits, which a longer strip would overflow.
 const LONGEST_SIDE: u32 = 65_535;
@@ -15,6 +17,8 @@ const PIXEL_BYTES: u64 = 16;
 /// Decodes `file`, or its first frame, unless its header promises more than `max_pixels`.
 pub(crate) fn decode(file: &[u8], max_pixels: u64) -> Result<RgbImage, Error> {
     let format = format_of(file)?;
+    let palette = PaletteTiff::of(file);
+    let file = palette.as_ref().map_or(file, |palette| &palette.as_grey);
     let broken = |error: ImageError| {
         let name = format!("{format:?}").to_uppercase();
         let cause = error.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
@@ -31,7 +35,11 @@ pub(crate) fn decode(file: &[u8], max_pixels: u64) -> Result<RgbImage, Error> {
     }
     // Viewers show a picture with damaged metadata as it is stored.
     let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-    let mut picture = DynamicImage::from(over_white(DynamicImage::from_decoder(decoder).map_err(broken)?));
+    let stored = DynamicImage::from_decoder(decoder).map_err(broken)?;
+    let mut picture = DynamicImage::from(match &palette {
+        Some(palette) => palette.paint(stored),
+        None => over_white(stored),
+    });
     picture.apply_orientation(orientation);
     Ok(picture.into_rgb8())
 }

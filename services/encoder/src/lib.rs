@@ -10,6 +10,7 @@ mod lessee;
 mod pictures;
 mod service;
 mod start;
+mod tiff_palette;
 mod worker;
 
 pub use config::{Config, Limits, Mode};
