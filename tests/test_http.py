@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import signal
 import socket
 
 import pytest
@@ -123,6 +124,7 @@ def test_bad_json_gets_a_400_that_names_the_cause(server, body, cause):
         ({"messages": [{"role": "robot", "content": "hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "text", "text": 5}]}]}, "messages[0].content[0].text"),
         ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages[0].content[0].type"),
+        ({"messages": [{"role": "assistant", "content": "a"}] * 2}, "two assistant messages"),
         ({"temperature": "hot"}, "temperature must be a number"),
         ({"top_k": 1.5}, "top_k must be an integer"),
         ({"max_tokens": -2}, "max_tokens"),
@@ -255,3 +257,26 @@ def test_a_fault_in_mid_stream_is_sent_as_an_error_event(small_flags):
         *_, last = stream
         assert (last["error"]["code"], last["error"]["type"]) == (503, "unavailable_error")
         assert "decoder" in last["error"]["message"]
+
+
+def test_a_picture_waits_for_an_encoder_that_is_being_restarted(small_flags):
+    with Server(*small_flags) as server:
+        wait_until(lambda: "all services are ready" in server.log, "restarts are armed")
+        server.services()["encoder"].kill()
+        assert server.chat([user(card())]).timings["encode_ms"] > 0
+
+
+def test_requests_in_a_frozen_decoder_fail_even_with_no_launcher_to_kill_it(small, tmp_path):
+    flags = ("-m", small.model, "-c", 4096, "-t", 1, "--sockets", tmp_path)
+    decoder = Server("decoder", *flags)
+    try:
+        with Server("gateway", *flags) as gateway, gateway.try_chat("Go on", max_tokens=4000, stream=True) as response:
+            stream = events(response)
+            next(stream)
+            decoder.process.send_signal(signal.SIGSTOP)
+            *_, last = stream
+            assert last["error"]["type"] == "unavailable_error"
+            assert gateway.get("/health").json()["error"]["message"] == "the decoder does not answer"
+    finally:
+        decoder.process.kill()
+        decoder.process.wait()

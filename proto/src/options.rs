@@ -24,6 +24,7 @@ impl From<Options> for v1::Options {
             cache_prompt: options.cache_prompt,
             slot: options.slot,
             report_progress: options.report_progress,
+            max_draft: options.max_draft,
         }
     }
 }
@@ -49,6 +50,7 @@ impl TryFrom<v1::Options> for Options {
             slot: options.slot,
             stream: false,
             report_progress: options.report_progress,
+            max_draft: options.max_draft,
         })
     }
 }

@@ -19,16 +19,33 @@ use crate::pictures::Picture;
 const RESTART_POLL: Duration = Duration::from_millis(100);
 
 impl Backend {
-    pub async fn prepare(&self, mut request: Request<impl Into<Picture>>) -> Result<Request<Media>, Error> {
+    pub async fn prepare(&self, request: Request<impl Into<Picture>>) -> Result<Request<Media>, Error> {
+        self.prepare_counting(request, &mut 0).await
+    }
+
+    /// Prepares the prompts of one request in turn. Their pictures share one limit on size.
+    pub async fn prepare_all(&self, requests: Vec<Request<Picture>>) -> Result<Vec<Request<Media>>, Error> {
+        let (mut prepared, mut bytes) = (Vec::new(), 0);
+        for request in requests {
+            prepared.push(self.prepare_counting(request, &mut bytes).await?);
+        }
+        Ok(prepared)
+    }
+
+    async fn prepare_counting(
+        &self,
+        mut request: Request<impl Into<Picture>>,
+        bytes: &mut usize,
+    ) -> Result<Request<Media>, Error> {
         check(&mut request)?;
         let Request { input, media, options } = request;
         let pictures: Vec<Picture> = media.into_iter().map(Into::into).collect();
         let mut prepared =
             stream::iter(pictures).map(|picture| self.lay_out(picture)).buffered(limits::PICTURES_AT_ONCE);
-        let (mut media, mut bytes) = (Vec::new(), 0);
+        let mut media = Vec::new();
         while let Some(medium) = prepared.try_next().await? {
-            bytes += medium.data.len();
-            if bytes > limits::BODY_BYTES {
+            *bytes += medium.data.len();
+            if *bytes > limits::BODY_BYTES {
                 let limit = limits::BODY_BYTES >> 20;
                 return Err(Error::Invalid(format!("the request's pictures add up to more than {limit} MiB")));
             }

@@ -6,7 +6,7 @@ use sublet_domain::{ChosenToken, Delta, Error, Event, Summary, TokenCount, ToolC
 use sublet_proto::{from_status, v1};
 use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
-use tracing::Span;
+use tracing::{Instrument, Span};
 
 type Events = BoxStream<'static, Result<(usize, Event), Error>>;
 
@@ -66,10 +66,10 @@ impl Replies {
 
 fn until_done(stream: Streaming<v1::Event>, cut_off: CancellationToken) -> impl Stream<Item = Result<Event, Error>> {
     let stream = Box::pin(stream.take_until(cut_off.cancelled_owned()));
-    // The request's span lasts as long as its reply does.
+    // A span ends when it was last left, so the request's is entered for as long as its reply runs.
     stream::try_unfold(Some((stream, Span::current())), |state| async {
         let Some((mut stream, span)) = state else { return Ok(None) };
-        let event = match stream.next().await {
+        let event = match stream.next().instrument(span.clone()).await {
             Some(event) => Event::try_from(event.map_err(|status| from_status(status, "decoder"))?)?,
             None => return Err(Error::Unavailable("the server stopped before the reply ended".into())),
         };

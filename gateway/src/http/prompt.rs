@@ -1,10 +1,9 @@
 //! Raw prompts in llama-server's forms: text, token ids, a mix, text with pictures, or a list of those.
 
 use serde_json::Value;
-use sublet_domain::{Error, Input, MEDIA_MARKER, Media, Options, RawPart, Request, Token};
+use sublet_domain::{Error, Input, MEDIA_MARKER, Options, RawPart, Request, Token};
 
 use super::field::Field;
-use crate::backend::Backend;
 use crate::pictures::Picture;
 
 /// One request for each prompt in `field`, of which there may be `limit`.
@@ -18,15 +17,6 @@ pub fn requests(field: &Field, options: &Options, limit: usize) -> Result<Vec<Re
         },
         _ => Ok(vec![request(field, options)?]),
     }
-}
-
-/// Prepares the requests in turn, since each may fetch pictures.
-pub async fn prepare(backend: &Backend, requests: Vec<Request<Picture>>) -> Result<Vec<Request<Media>>, Error> {
-    let mut prepared = Vec::new();
-    for request in requests {
-        prepared.push(backend.prepare(request).await?);
-    }
-    Ok(prepared)
 }
 
 fn request(prompt: &Field, options: &Options) -> Result<Request<Picture>, Error> {

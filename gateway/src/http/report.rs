@@ -6,8 +6,8 @@ use rand::distr::{Alphanumeric, SampleString};
 use serde_json::{Value, json};
 use sublet_domain::{ChosenToken, Options, Progress, ScoredToken, Timings};
 
-/// Names this build, as `system_fingerprint` and `build_info`.
-pub const BUILD: &str = concat!("sublet-", env!("CARGO_PKG_VERSION"));
+/// Names this build, as `system_fingerprint` and `build_info`, in llama-server's form `bBUILD-SOURCE`.
+pub const BUILD: &str = concat!("b", env!("CARGO_PKG_VERSION"), "-sublet");
 
 pub fn new_id(prefix: &str) -> String {
     format!("{prefix}{}", Alphanumeric.sample_string(&mut rand::rng(), 32))

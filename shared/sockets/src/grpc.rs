@@ -18,9 +18,10 @@ const CONNECTION_WINDOW_BYTES: u32 = (1 << 31) - 1;
 const CANCELLED_STREAMS: usize = 1 << 16;
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 
-/// A tonic server for [`crate::Listener::incoming`].
+/// A tonic server for [`crate::Listener::incoming`]. Its handlers run inside their callers' traces.
 pub fn server() -> Server {
     Server::builder()
+        .trace_fn(sublet_telemetry::server_span)
         .max_frame_size(FRAME_BYTES)
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)

@@ -5,7 +5,7 @@ mod propagation;
 
 use std::io::{self, IsTerminal};
 
-pub use propagation::{follow, follow_headers, server_span, traced};
+pub use propagation::{follow_headers, server_span, traced};
 use tracing::Level;
 use tracing_subscriber::filter::{FilterExt, LevelFilter, Targets, filter_fn};
 use tracing_subscriber::prelude::*;

@@ -14,12 +14,7 @@ pub fn traced<T>(message: T) -> tonic::Request<T> {
     tonic::Request::from_parts(MetadataMap::from_headers(headers), http::Extensions::new(), message)
 }
 
-/// Makes `span` a child of the span that sent `request`. Call it before `span` is first entered.
-pub fn follow<T>(span: &Span, request: &tonic::Request<T>) {
-    follow_headers(span, request.metadata().as_ref());
-}
-
-/// As [`follow`], for an HTTP request.
+/// Makes `span` a child of the span that sent `headers`. Call it before `span` is first entered.
 pub fn follow_headers(span: &Span, headers: &HeaderMap) {
     if !span.is_disabled() {
         let parent = TraceContextPropagator::new().extract(&Incoming(headers));

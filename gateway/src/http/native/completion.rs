@@ -44,7 +44,7 @@ fn read(body: &Field) -> Result<(Vec<Request<Picture>>, Form), Error> {
 
 pub async fn complete(State(backend): Shared, body: Bytes) -> Answer {
     let (requests, form) = body::read(body, read).await?;
-    let requests = prompt::prepare(&backend, requests).await?;
+    let requests = backend.prepare_all(requests).await?;
     let replies = backend.generate(requests.clone(), form.choices).await?;
     // The decoder is already reading the prompts while they are rendered again for the result.
     let echoes = try_join_all(requests.into_iter().map(|request| Echo::of(&backend, request))).await?;

@@ -42,7 +42,7 @@ fn read(body: &Field) -> Result<(Vec<Request<Picture>>, Form), Error> {
 pub async fn complete(State(backend): Shared, body: Bytes) -> Answer {
     let (requests, form) = body::read(body, read).await?;
     let head = Head::new("text_completion", backend.name().await?);
-    let replies = backend.generate(prompt::prepare(&backend, requests).await?, form.choices).await?;
+    let replies = backend.generate(backend.prepare_all(requests).await?, form.choices).await?;
     let mut usage = Usage::default();
     if form.stream {
         let running = replies.prompt_tokens.len();

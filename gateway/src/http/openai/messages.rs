@@ -49,6 +49,7 @@ fn part(conversation: &mut Conversation, part: &Field) -> Result<Part, Error> {
     let kind = part.at("type")?;
     match kind.read()? {
         key @ ("text" | "refusal") => part.get(key).map(Part::Text),
+        "tool_reference" => part.get("name").map(Part::Text),
         "image_url" => {
             let image = part.at("image_url")?;
             let url = if image.value.is_string() { image.read()? } else { image.get("url")? };

@@ -13,6 +13,7 @@ pub struct Events {
     outline: Outline,
     blocks: Blocks,
     sent: u64,
+    timings_per_token: bool,
 }
 
 /// Numbers and writes events.
@@ -20,15 +21,17 @@ struct Writer<'a> {
     outline: &'a Outline,
     sent: &'a mut u64,
     out: &'a mut Sse,
+    /// Added to each event that carries more text.
+    timings: Option<Value>,
 }
 
 impl Events {
-    pub fn new(outline: Outline) -> Self {
-        Self { outline, blocks: Blocks::default(), sent: 0 }
+    pub fn new(outline: Outline, timings_per_token: bool) -> Self {
+        Self { outline, blocks: Blocks::default(), sent: 0, timings_per_token }
     }
 
     fn split<'a>(&'a mut self, out: &'a mut Sse) -> (&'a mut Blocks, Writer<'a>) {
-        (&mut self.blocks, Writer { outline: &self.outline, sent: &mut self.sent, out })
+        (&mut self.blocks, Writer { outline: &self.outline, sent: &mut self.sent, out, timings: None })
     }
 }
 
@@ -41,10 +44,18 @@ impl Narrator for Events {
     }
 
     fn event(&mut self, _: usize, event: Event, out: &mut Sse) {
+        let timings_per_token = self.timings_per_token;
         let (blocks, mut writer) = self.split(out);
         match event {
-            Event::Accepted { .. } | Event::Progress(_) => {}
-            Event::Delta(delta) => blocks.add(delta, &mut writer),
+            Event::Accepted { .. } => {}
+            Event::Progress(progress) => {
+                let (response, progress) = (writer.outline.with_status("in_progress"), report::progress(&progress));
+                writer.send("in_progress", json!({ "response": response, "prompt_progress": progress }));
+            }
+            Event::Delta(delta) => {
+                writer.timings = timings_per_token.then(|| report::timings(&delta.timings));
+                blocks.add(delta, &mut writer);
+            }
             Event::Done(summary) => {
                 let response = writer.outline.finished(&blocks.finish(&mut writer), &summary);
                 writer.send("completed", json!({ "response": response, "timings": report::timings(&summary.timings) }));
@@ -88,11 +99,14 @@ impl Listener for Writer<'_> {
     }
 
     fn grew(&mut self, index: usize, kind: &Kind, text: &str) {
-        let (name, event) = match kind {
+        let (name, mut event) = match kind {
             Kind::Reasoning => ("reasoning_text.delta", json!({ "delta": text })),
             Kind::Text => ("output_text.delta", json!({ "delta": text, "logprobs": [] })),
             Kind::Call { .. } => ("function_call_arguments.delta", json!({ "delta": text })),
         };
+        if let Some(timings) = &self.timings {
+            event["timings"] = timings.clone();
+        }
         self.send_within(name, index, kind, event);
     }
 

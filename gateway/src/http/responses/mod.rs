@@ -11,14 +11,16 @@ use bytes::Bytes;
 use serde_json::{Value, json};
 
 use self::output::Outline;
+use super::field::Field;
 use super::{Answer, Shared, blocks, body, sse};
 
 pub async fn create(State(backend): Shared, body: Bytes) -> Answer {
-    let (request, echoed) = body::read(body, |body| Ok((request::read(body)?, output::echoed(body)))).await?;
+    let read = |body: &Field| Ok((request::read(body)?, output::echoed(body), body.or_default("timings_per_token")?));
+    let (request, echoed, timings_per_token) = body::read(body, read).await?;
     let (outline, stream) = (Outline::new(backend.name().await?, echoed), request.options.stream);
     let replies = backend.reply(request).await?;
     if stream {
-        return Ok(sse::respond(replies, events::Events::new(outline)));
+        return Ok(sse::respond(replies, events::Events::new(outline, timings_per_token)));
     }
     let reply = replies.single().await?;
     let summary = reply.summary.clone();
