@@ -58,6 +58,8 @@ pub struct Options {
     pub stream: bool,
     /// Report progress through the prompt.
     pub report_progress: bool,
+    /// The longest draft for this reply, below the server's own ceiling. Zero turns drafting off.
+    pub max_draft: Option<u32>,
 }
 
 /// A form that the content must have.
