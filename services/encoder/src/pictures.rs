@@ -17,6 +17,8 @@ use crate::decode::decode;
 const LAYOUT_CACHE: Bytes = Bytes::mib(16);
 /// Each decoding can hold a few times the pixel limit in bytes.
 const MOST_DECODINGS: usize = 4;
+/// Of the long side to the short. Encoders take pictures of 224 pixels a side or more, where this leaves one row.
+const LONGEST_RATIO: u32 = 200;
 
 pub(crate) struct Pictures {
     preprocessor: Preprocessor,
@@ -84,16 +86,21 @@ impl Pictures {
         self.pixels.remove(id);
     }
 
-    /// mtmd keeps a strip at least one token thick, which can take it past the limit that the arena was sized for.
+    /// mtmd has two ways to go wrong on a strip. It scales it to no thickness at all, or it keeps it one token thick,
+    /// which can take it past the limit that the arena was sized for.
     fn decode_to_fit(&self, file: &[u8]) -> Result<RgbImage, Error> {
         let pixels = decode(file, self.max_pixels)?;
-        let mut size = size_of_picture(&pixels);
+        let thickened = |width: u32, height: u32| {
+            let thinnest = width.max(height).div_ceil(LONGEST_RATIO);
+            PictureSize { width: width.max(thinnest), height: height.max(thinnest) }
+        };
+        let mut size = thickened(pixels.width(), pixels.height());
         while self.preprocessor.largest_piece(size).map_err(refusal)? > self.largest_piece {
             if size.width.max(size.height) == 1 {
                 return Err(Error::Invalid(format!("the picture cannot be scaled to {} tokens", self.largest_piece)));
             }
             let shrink = |side: u32| (side * 15 / 16).max(1);
-            size = PictureSize { width: shrink(size.width), height: shrink(size.height) };
+            size = thickened(shrink(size.width), shrink(size.height));
         }
         let fits = size == size_of_picture(&pixels);
         Ok(if fits { pixels } else { image::imageops::thumbnail(&pixels, size.width, size.height) })
