@@ -8,7 +8,7 @@ mod service;
 use std::sync::Arc;
 
 pub use service::LeaseService;
-pub use sublet_lease::{Limits, Tenant};
+pub use sublet_lease::Tenant;
 use sublet_sockets::{Socket, Sockets};
 use sublet_vram::Arena;
 use tokio_util::task::AbortOnDropHandle;
