@@ -2,8 +2,9 @@
 
 import pytest
 
-from harness import differs, picture_part, pictures, text_part, user
+from harness import Server, differs, picture_part, pictures, text_part, user
 from harness.scripted import PAINT, options, refusal, rendered, tool
+from harness.server import PATIENCE
 
 CALL = {"id": "c1", "type": "function", "function": {"name": "paint", "arguments": "{}"}}
 
@@ -136,8 +137,19 @@ def test_what_a_template_refuses_is_a_400_in_its_own_words(qwen):
     assert "enable_thinking" in refusal(qwen, "Hi", chat_template_kwargs={"enable_thinking": "yes"})
 
 
-def test_without_jinja_a_built_in_template_is_used_and_tools_are_refused(serve_small):
-    server = serve_small("--no-jinja", "--chat-template", "llama3")
+@pytest.mark.parametrize(("template", "cause"), [("lama3", "built in"), ("{% for %}", "cannot be read")])
+def test_an_unusable_template_is_refused_at_start(small_flags, template, cause):
+    server = Server(*small_flags, "--chat-template", template)
+    try:
+        assert server.process.wait(PATIENCE) != 0
+    finally:
+        server.stop()
+    assert cause in server.log
+
+
+@pytest.mark.parametrize("jinja", ["--jinja", "--no-jinja"])
+def test_a_built_in_template_is_used_by_its_name_and_knows_no_tools(serve_small, jinja):
+    server = serve_small(jinja, "--chat-template", "llama3")
     assert "<|start_header_id|>user" in rendered(server, [message("user", "Hi")])
     assert server.chat("Hi").usage["completion_tokens"] == 12
     assert "jinja" in refusal(server, "Hi", tools=[PAINT])
@@ -146,3 +158,7 @@ def test_without_jinja_a_built_in_template_is_used_and_tools_are_refused(serve_s
 @pytest.mark.parametrize("unit", ["<think>", "<|im_end|>", "a", " ", "\n", "7", "\0é"])
 def test_a_huge_run_of_one_thing_is_counted_and_refused(qwen, unit):
     assert "context" in refusal(qwen, "." + unit * 200_000 + ".")
+
+
+def test_more_messages_than_the_limit_are_refused_before_the_template_runs(gemma):
+    assert "4096" in refusal(gemma, [message("user", "Hi")] * 4097)

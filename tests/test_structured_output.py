@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from harness import scripted
+from harness.chat import events
 from harness.scripted import PAINT, options, refusal, say, whole
 from models.scripted import only
 
@@ -73,6 +75,11 @@ def test_a_raw_prompt_and_a_plain_template_obey_a_schema_too(server):
     raw = server.post("/completion", {"prompt": "Well?", "json_schema": schema, "n_predict": 200, "seed": 1})
     assert isinstance(json.loads(raw.json()["content"])["ok"], bool)
     assert isinstance(json.loads(server.chat("Well?", response_format=of(schema), max_tokens=200).text)["ok"], bool)
+
+
+def test_a_template_whose_format_has_no_place_for_a_schema_still_gives_the_json(serve):
+    server = serve(*scripted.flags("meetkai-functionary-medium-v3.2.jinja"))
+    assert json.loads(whole(server, "Go.", response_format=of({"const": [1]})).content) == [1]
 
 
 TREE = {"type": "object", "properties": {"left": {"anyOf": [{"type": "null"}, {"$ref": "#"}]}}, "required": ["left"]}
@@ -147,6 +154,10 @@ def test_a_bad_grammar_is_refused_with_the_cause(qwen, grammar, cause):
 def test_a_grammar_that_turns_ambiguous_fails_its_own_request_alone(qwen):
     grammar = 'root ::= "a" root "b" | "a" root "c"'
     assert "ambiguous" in refusal(qwen, "Go.", **options((), think=False, grammar=grammar))
+    with qwen.try_chat("Go.", **options((), think=False, grammar=grammar, stream=True)) as response:
+        sent = [event for event in events(response) if isinstance(event, dict)]
+    assert (response.status_code, "choices" in sent[0]) == (200, True)
+    assert "ambiguous" in sent[-1]["error"]["message"]
     assert say(qwen, "Hi", "greeting", think=False).content == "Good morning!"
 
 

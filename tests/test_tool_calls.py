@@ -165,7 +165,7 @@ def awkward_tool(name):
 
 
 def test_a_tool_among_eighty_with_awkward_schemas_can_be_called(serve):
-    server = serve(*scripted.flags(scripted.QWEN), "-c", 40000, "--spec-type", "none")
+    server = serve(*scripted.flags(scripted.QWEN), "-c", 40000)
     tools = [*(awkward_tool(f"t{index}") for index in range(79)), PAINT]
     assert say(server, "Paint it.", "call", think=False, tools=tools).arguments == [RED]
 
@@ -208,6 +208,6 @@ def test_names_and_definitions_that_look_alike_stay_apart(qwen, name):
     tools = [with_constants("磨", 1), with_constants("paint.", 3), with_constants(name, 5)]
     fields = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 400}
     for called, first in [("磨", 1), ("paint.", 3), (name, 5)]:
-        spell_it = only("greeting") | {str(byte): 1 for byte in called.encode()}
+        spell_it = only("greeting") | {str(IDS[b"\n<function=paint"]): -100} | {str(b): 1 for b in called.encode()}
         said = whole(qwen, "Go.", think=False, logit_bias=spell_it, **fields)
         assert said.arguments == [(called, {"颜色": first, "层数": first + 1})]

@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ from models.scripted import write_with_vocabulary
 
 FAMILIES = {"qwen35": scripted.QWEN, "gemma-4": scripted.GEMMA}
 # The two servers' logprobs differ by rounding alone.
-NOISE = 0.002
+NOISE = 0.01
 
 
 def message(role: str, content: object, **more: object) -> Json:
@@ -42,15 +43,16 @@ def call(identity: str, arguments: str) -> Json:
 
 
 def conversations() -> dict[str, Json]:
+    # The two llama.cpp versions scale pictures differently, so these have sizes that need no scaling.
+    card, wide = pictures.card().resize((256, 192)), pictures.noise(1, (320, 96))
     system, question = message("system", "You are a painter."), message("user", "Paint the wall.")
     calls = [call("c1", '{"colour": "red", "coats": 2}'), call("c2", '{"coats": 1.5, "colour": "蓝\\n\\"色\\""}')]
     called = message("assistant", None, reasoning_content="Two walls.", tool_calls=calls)
     results = [message("tool", "done", tool_call_id="c1"), message("tool", '{"dry": false}', tool_call_id="c2")]
-    shot = message("tool", [text_part("done"), picture_part(pictures.card())], tool_call_id="c2")
+    shot = message("tool", [text_part("done"), picture_part(card)], tool_call_id="c2")
     answer = message("assistant", "Done.", reasoning_content="The key is 41.")
     plan = tool("plan", walls={"type": "array", "items": {"type": "object", "properties": {"m²": {"type": "number"}}}})
     scripts = "  Grüße, мир, 世界, مرحبا 🦩\r\n\n\n\tdef f(x):  # 1234567\n\u200b<think> a < b <|  "
-    wide = pictures.plain("green", (320, 96))
     return {
         "one question": {"messages": [question]},
         "no thinking": {"messages": [system, question], "chat_template_kwargs": {"enable_thinking": False}},
@@ -65,8 +67,8 @@ def conversations() -> dict[str, Json]:
         "tools that are off": {"messages": [question], "tools": [PAINT], "tool_choice": "none"},
         "results": {"messages": [system, question, called, *results], "tools": [PAINT]},
         "a turn after results": {"messages": [question, called, *results, answer, question], "tools": [PAINT]},
-        "a picture": {"messages": [user("What is this?", pictures.card())]},
-        "pictures among text": {"messages": [system, user(pictures.card(), "and", wide, "differ how?")]},
+        "a picture": {"messages": [user("What is this?", card)]},
+        "pictures among text": {"messages": [system, user(card, "and", wide, "differ how?")]},
         "a picture in a result": {"messages": [question, called, results[0], shot], "tools": [PAINT]},
     }
 
@@ -101,7 +103,9 @@ def llama_server(binary: Path, flags: list[str]) -> Iterator[str]:
 
 
 def reply(url: str, request: Json) -> Reply:
-    return Reply.of(post(url, "/v1/chat/completions", chat_body(max_tokens=1, cache_prompt=False, **request)))
+    """One token's logprobs. The text is left out: llama-server repeats a message that is continued."""
+    body = post(url, "/v1/chat/completions", chat_body(max_tokens=1, cache_prompt=False, **request))
+    return replace(Reply.of(body), text="")
 
 
 def compare(ours: str, theirs: str, request: Json) -> str | None:

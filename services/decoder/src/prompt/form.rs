@@ -60,6 +60,9 @@ impl Turn<'_> {
         let parser = ChatParser::new(&form).map_err(|error| Error::Internal(error.to_string()))?;
         let has_structure = form.supports_thinking || !form.preserved_tokens.is_empty() || !form.grammar.is_empty();
         let mention = thinking.as_ref().and_then(|thinking| thinking.call.clone());
+        // A grammar that the template knows nothing of leaves no room for the template's own marks.
+        let is_all_content = matches!(grammar, Some((_, Scope::Content))) && tools.is_empty() && thinking.is_none();
+        let parser = parser.filter(|_| !is_all_content);
         let continues = self.conversation.inputs().continue_final_message;
         let parser = parser.and_then(|parser| Parser::new(parser, has_structure, continues, mention));
         let guide = Guide::new(spelling.clone(), thinking, grammar, demanded, &form.generation_prompt)?;

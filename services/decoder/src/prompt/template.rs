@@ -7,12 +7,16 @@ use sublet_llama::{ChatInputs, ChatTemplate, RenderedChat, TemplateFacts, Vocabu
 use super::shield::Shield;
 use super::{TextConfig, conversation};
 
+/// Some templates, such as Gemma's, look back over all messages for each one, and a running template cannot be stopped.
+const MOST_MESSAGES: usize = 4096;
+
 pub struct Template {
     compiled: ChatTemplate,
     pub facts: TemplateFacts,
     pub shield: Shield,
     /// The tag that begins a tool call, if there is one.
     pub call_tag: Option<String>,
+    jinja: bool,
     thinks: bool,
     /// Whether it refuses, drops or moves a system message that is not the first.
     one_system: bool,
@@ -58,6 +62,9 @@ impl Template {
         let compiled = ChatTemplate::new(vocabulary.model(), config.chat_template.as_deref()).map_err(unusable)?;
         let facts = compiled.facts().map_err(unusable)?;
 
+        // Run as Jinja, the name of a built-in template would be every prompt's whole text.
+        let jinja = config.jinja && facts.source.contains('{');
+
         let try_out = |turns: &[(&str, &str)], tools: &[Value]| {
             let messages: Vec<_> = turns.iter().map(|(role, text)| json!({"role": role, "content": text})).collect();
             let inputs = ChatInputs {
@@ -67,7 +74,7 @@ impl Template {
                 parallel_tool_calls: false,
                 schema: None,
                 variables: &Map::new(),
-                jinja: config.jinja,
+                jinja,
                 add_generation_prompt: true,
                 continue_final_message: false,
                 enable_thinking: true,
@@ -75,12 +82,17 @@ impl Template {
             };
             compiled.apply(&inputs).unwrap_or_default()
         };
+        if !jinja && try_out(&[("user", "@")], &[]).prompt.is_empty() {
+            let advice = "give --chat-template a name such as chatml, or use a Jinja template without --no-jinja";
+            return Err(Error::Invalid(format!("llama.cpp has no such chat template built in: {advice}")));
+        }
         let turns =
             [("system", "@1"), ("system", "@2"), ("user", "@3"), ("assistant", "@4"), ("system", "@5"), ("user", "@6")];
         let prompt = try_out(&turns, &[]).prompt;
         let places: Option<Vec<_>> = turns.iter().map(|(_, text)| prompt.find(text)).collect();
         let tool = json!({"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}});
         Ok(Self {
+            jinja,
             one_system: !places.is_some_and(|places| places.is_sorted()),
             thinks: try_out(&[("user", "@")], &[]).supports_thinking,
             call_tag: try_out(&[("user", "@")], &[tool]).trigger_words.into_iter().next(),
@@ -93,10 +105,15 @@ impl Template {
     /// Lays `chat` over the server's defaults.
     pub fn conversation(&self, chat: &Chat, config: &TextConfig, stream: bool) -> Result<Conversation, Error> {
         let refuse = |message: &str| Err(Error::Invalid(message.into()));
-        if !config.jinja && !(chat.tools.is_empty() || chat.tool_choice == ToolChoice::None) {
-            return refuse("tools need the chat template to run as Jinja: start the server without --no-jinja");
+        if !self.jinja && !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None {
+            return refuse(
+                "tools need a Jinja template, and the server runs a built-in one (--no-jinja or --chat-template NAME)",
+            );
         }
         let Some(last) = chat.messages.last() else { return refuse("messages must not be empty") };
+        if chat.messages.len() > MOST_MESSAGES {
+            return refuse(&format!("messages may have at most {MOST_MESSAGES} entries"));
+        }
         let may_continue = last.role == Role::Assistant && last.tool_calls.is_empty();
         let continues = chat.continue_final_message.unwrap_or(may_continue && chat.add_generation_prompt != Some(true));
         if continues && !may_continue {
@@ -136,7 +153,7 @@ impl Template {
             messages: conversation::messages(&chat.messages, self.one_system, &self.shield),
             tools: chat.tools.iter().map(|tool| conversation::tool(tool, &self.shield)).collect(),
             variables,
-            jinja: config.jinja,
+            jinja: self.jinja,
             parallel_tool_calls: chat.parallel_tool_calls.unwrap_or(parallel),
             add_generation_prompt: !continues && chat.add_generation_prompt.unwrap_or(true),
             continue_final_message: continues,
