@@ -98,3 +98,10 @@ def test_a_fitted_context_can_be_used_to_its_last_token_also_after_a_lease(open_
             assert reply.usage["prompt_tokens"] == context - 16
             assert (reply.finish_reason, reply.usage["completion_tokens"]) == ("length", 16)
             assert reply.drafted > 0 and ("lease_in_ms" in reply.timings) == bool(parts)
+
+
+@pytest.mark.parametrize("micro_batch", [512, 2048])
+def test_the_planned_arena_holds_a_whole_micro_batch(small, micro_batch):
+    # With no encoder and a short context, the model's own pass sets the arena's size.
+    with Server("-m", small.model, "-c", "4096", "-np", "1", "-t", "1", "-ub", micro_batch) as server:
+        assert server.chat("x" * (micro_batch + 50), max_tokens=2).usage["completion_tokens"] == 2

@@ -71,9 +71,9 @@ def test_a_lost_decoder_fails_its_replies_and_is_replaced(start, fault):
 
 def test_a_decoder_that_is_stuck_in_one_step_is_replaced(start):
     # On one core, a single pass over this many tokens takes far longer than the limit.
-    server = start("--step-timeout", "1", "-c", "4096", "-ub", "4096")
+    server = start("--step-timeout", "1", "-c", "65536", "-ub", "4096")
     decoder = server.services()["decoder"]
-    assert server.try_chat("x" * 4000).status_code >= 500
+    assert server.try_chat("x" * 4000).status_code == 503
     wait_for_successor(server, "decoder", decoder)
     assert "the decoder reports that it is stuck" in server.log
 

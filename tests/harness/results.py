@@ -2,7 +2,7 @@
 
 from harness.chat import Json, Reply
 
-# Quantised kernels round their inputs, so a change of batch shape moves a logprob by up to about this much.
+# Quantised kernels round their inputs, so a change of batch shape moves the small model's logprobs by hundredths.
 NOISE = 0.15
 
 

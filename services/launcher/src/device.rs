@@ -25,8 +25,27 @@ pub fn choice(card: Option<&str>) -> Result<DeviceChoice, Error> {
         Some(path) => std::path::absolute(PathBuf::from(path)),
         None => env::current_exe().map(|program| program.with_file_name("libggml-cuda.so")),
     };
-    match plugin.map_err(Error::system("look for the CUDA plug-in"))? {
-        plugin if plugin.is_file() => Ok(DeviceChoice::Cuda { plugin }),
-        plugin => Err(Error::NoPlugin { card: card.to_owned(), plugin }),
+    through_plugin(card, plugin.map_err(Error::system("look for the CUDA plug-in"))?)
+}
+
+fn through_plugin(card: &str, plugin: PathBuf) -> Result<DeviceChoice, Error> {
+    if plugin.is_file() {
+        Ok(DeviceChoice::Cuda { plugin })
+    } else {
+        Err(Error::NoPlugin { card: card.to_owned(), plugin })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_card_without_the_plug_in_is_refused_with_the_way_to_the_cpu() {
+        let refusal = through_plugin("RTX 3090", "/no/such/plugin.so".into()).unwrap_err().to_string();
+        assert!(
+            ["RTX 3090", "/no/such/plugin.so", "--device none"].iter().all(|part| refusal.contains(part)),
+            "{refusal}"
+        );
     }
 }
