@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from gpu import card, memory, profiling, speed
+from gpu import agreement, card, memory, profiling, speed
 from gpu.rig import Rig
 from gpu.servers import Json
 
@@ -19,6 +19,9 @@ PARTS: dict[str, Callable[[Rig], Json]] = {
     "memory": memory.memory,
     "peer-memory": memory.peer_memory,
     "identity": memory.identity,
+    "kernels": agreement.decoder,
+    "embeddings": agreement.embeddings,
+    "real-embeddings": agreement.real_embeddings,
     "after-pictures": speed.after_pictures,
     "one-client": speed.one_client,
     "several-clients": speed.several_clients,
@@ -32,7 +35,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--sublet", type=Path, required=True, help="the binary, with libggml-cuda.so beside it")
     parser.add_argument("--peer", type=Path, required=True, help="llama-server")
-    parser.add_argument("--models", type=Path, required=True, help="a folder written by models/shaped.py")
+    parser.add_argument("--models", type=Path, required=True, help="the test models: see docs/performance.md")
     parser.add_argument("--out", type=Path, required=True, help="a folder for results.json and the logs")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
@@ -47,7 +50,7 @@ def main() -> None:
             # The other parts are still worth the time that the card is held for.
             results[part] = {"failed": traceback.format_exc()}
             failed = True
-        print(f"{part}, {time.monotonic() - start:.0f} s: {json.dumps(results[part])[:1500]}", flush=True)
+        print(f"{part}, {time.monotonic() - start:.0f} s: {json.dumps(results[part])[:400]}", flush=True)
         (args.out / "results.json").write_text(json.dumps(results, indent=1))
     sys.exit(failed)
 

@@ -25,7 +25,6 @@ def profile(rig: Rig) -> Json:
         if by_round:
             start = end - int(timings["predicted_ms"] * 1e6)
         stretches.append((name, start, end, timings["draft_n"] / 3 if by_round else 1))
-        print(name, timings, flush=True)
 
     with tempfile.TemporaryDirectory() as folder:
         env = {"KERNEL_TRACE": folder, "CUDA_INJECTION64_PATH": str(rig.sublet_path.with_name("kernel_trace.so"))}

@@ -52,4 +52,4 @@ def several_clients(rig: Rig) -> Json:
 def alone(rig: Rig) -> Json:
     """Sublet by itself, for tuning."""
     with rig.sublet(f"{SAME_CACHE} -np 4") as server:
-        return rig.bench([server], f"--only {SINGLE},{SEVERAL} --runs 2 --tokens 600")
+        return rig.bench([server], f"--only {SINGLE},{SEVERAL} --runs 2 --tokens 600 --depth 32768")

@@ -28,7 +28,8 @@ pub async fn serve(config: Config, shutdown: CancellationToken) -> Result<(), Er
     health.set_service_status("", ServingStatus::NotServing).await;
     let decoder = DecoderService::new(config.text.clone());
     let lease = LeaseService::new(config.lease);
-    let router = sublet_sockets::server().add_service(health_service).add_service(decoder.server()).add_service(lease.server());
+    let router =
+        sublet_sockets::server().add_service(health_service).add_service(decoder.server()).add_service(lease.server());
     tokio::select! {
         served = router.serve_with_incoming(listener.incoming()) => Ok(served?),
         Err(error) = run(config, &decoder, lease, &health) => Err(error),
@@ -36,16 +37,25 @@ pub async fn serve(config: Config, shutdown: CancellationToken) -> Result<(), Er
     }
 }
 
-async fn run(config: Config, decoder: &DecoderService, lease: LeaseService, health: &HealthReporter) -> Result<Infallible, Error> {
+async fn run(
+    config: Config,
+    decoder: &DecoderService,
+    lease: LeaseService,
+    health: &HealthReporter,
+) -> Result<Infallible, Error> {
     let (settings, arena_size) = (config.model.clone(), config.arena);
     let load = move || -> Result<_, Error> {
         let backend = Backend::init(&settings.device)?;
-        let model = Model::load(backend, &settings.weights)?;
+        let model = std::thread::scope(|scope| {
+            scope.spawn(|| backend.load_kernels());
+            Model::load(backend, &settings.weights)
+        })?;
         Ok((Arc::new(model), Arc::new(Arena::create(backend.device(), arena_size)?)))
     };
     let (model, arena) = tokio::task::spawn_blocking(load).await.map_err(|_| Error::EngineEnded)??;
     let (sockets, shared_arena) = (config.sockets.clone(), arena.clone());
-    let setup = Setup { config: config.clone(), model: model.clone(), arena, encoder: EncoderClient::new(&config.sockets) };
+    let setup =
+        Setup { config: config.clone(), model: model.clone(), arena, encoder: EncoderClient::new(&config.sockets) };
     let Started { engine, draft_depth, thread } =
         setup.start(move |engine| Ok(lessor::start(&sockets, shared_arena, move || engine.unpark(), &lease)?)).await?;
     announce_drafting(&config, &model, draft_depth);
@@ -70,11 +80,9 @@ fn announce_drafting(config: &Config, model: &Model, depth: u32) {
     let reason = if depth > 0 {
         return tracing::info!("MTP is active, with drafts of up to {depth} tokens");
     } else if !config.model.weights.mtp {
-        "--spec-type does not include draft-mtp"
+        "it is switched off by --spec-type or --spec-draft-n-max"
     } else if !model.has_mtp_head() {
         "the model's file has no MTP head"
-    } else if config.sizes.draft_depth == 0 {
-        "--spec-draft-n-max is 0"
     } else {
         "llama.cpp cannot roll this architecture's recurrent state back"
     };

@@ -74,6 +74,7 @@ async fn work(
 
 fn load(config: &Config) -> Result<(Projector, Device), Error> {
     let backend = config.backend()?;
+    backend.load_kernels();
     let model = Arc::new(Model::outline(backend, &config.model)?);
     let load = if config.mode == Mode::Lease { Projector::movable } else { Projector::resident };
     Ok((load(backend, model, &config.projector())?, backend.device()))

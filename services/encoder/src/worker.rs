@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use sublet_domain::{EncodeCost, Error as RequestError};
+use sublet_domain::{Bytes, EncodeCost, Error as RequestError};
 use sublet_llama::{Picture, Projector};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
@@ -73,10 +73,7 @@ impl Worker {
         cost.lease_wait = asked.elapsed();
         tracing::debug!(epoch = hold.epoch, "holding the arena");
         self.uploaded_to = uploaded_to.filter(|_| hold.intact);
-        let rows = (!task.abandoned.is_cancelled()).then(|| {
-            self.swap_in(&hold, &mut cost)?;
-            self.compute(&task.picture, Some(&hold), &mut cost)
-        });
+        let rows = (!task.abandoned.is_cancelled()).then(|| self.compute(&task.picture, Some(&hold), &mut cost));
         let computed = Instant::now();
         // Nothing is copied back: the weights' home is on the host.
         self.runtime.block_on(hold.release().instrument(info_span!("lease.swap_out", bytes = 0)));
@@ -86,19 +83,7 @@ impl Worker {
         Ok(rows.transpose()?.map(|rows| (rows, cost)).ok_or_else(abandoned))
     }
 
-    fn swap_in(&mut self, hold: &Hold, cost: &mut EncodeCost) -> sublet_llama::Result<()> {
-        let started = Instant::now();
-        let span = info_span!("lease.swap_in", epoch = hold.epoch, bytes = field::Empty).entered();
-        if self.uploaded_to != Some(hold.attachment.lessee) {
-            self.projector.upload(&hold.attachment.arena)?;
-            self.uploaded_to = Some(hold.attachment.lessee);
-            cost.uploaded = self.projector.needs().weights;
-        }
-        span.record("bytes", cost.uploaded.0.cast_signed());
-        cost.lease_in = started.elapsed();
-        Ok(())
-    }
-
+    /// The weights are uploaded while the first layers compute, so `lease_in` and `encode` overlap.
     fn compute(
         &mut self,
         picture: &Picture,
@@ -106,8 +91,23 @@ impl Worker {
         cost: &mut EncodeCost,
     ) -> sublet_llama::Result<Vec<f32>> {
         let started = Instant::now();
+        let stale = hold.filter(|hold| self.uploaded_to != Some(hold.attachment.lessee));
+        cost.uploaded = stale.map_or(Bytes(0), |_| self.projector.needs().weights);
+        let bytes = cost.uploaded.0.cast_signed();
+        let swap_in =
+            hold.map(|hold| info_span!("lease.swap_in", epoch = hold.epoch, bytes)).filter(|_| stale.is_some());
         let span = info_span!("encode", bytes = field::Empty).entered();
-        let rows = self.projector.encode(picture, hold.map(|hold| &hold.attachment.arena))?;
+        let rows = match stale.zip(swap_in) {
+            None => self.projector.encode(picture, hold.map(|hold| &hold.attachment.arena))?,
+            Some((hold, swap_in)) => {
+                let lease_in = &mut cost.lease_in;
+                self.uploaded_to = Some(hold.attachment.lessee);
+                self.projector.upload_and_encode(picture, &hold.attachment.arena, move |upload| {
+                    swap_in.in_scope(upload);
+                    *lease_in = started.elapsed();
+                })?
+            }
+        };
         span.record("bytes", size_of_val(&rows[..]) as i64);
         cost.encode = started.elapsed();
         Ok(rows)

@@ -14,7 +14,6 @@ mod supervisor;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use sublet_sockets::Sockets;
@@ -32,20 +31,16 @@ use crate::settings::{Settings, private_sockets};
 /// The services compute on threads of their own, which async workers should not crowd.
 const ASYNC_WORKERS: usize = 2;
 
-/// Runs the command with the words after its name. Call it on the main thread.
-pub fn main(words: &[OsString]) -> ExitCode {
+/// Runs the command with the words after its name, and gives the exit status. Call it on the main thread.
+pub fn main(words: &[OsString]) -> u8 {
     match run(words) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => 0,
         Err(Error::Usage(usage)) => usage.exit(),
-        Err(Error::Reported) => ExitCode::FAILURE,
+        Err(Error::Reported) => 1,
         Err(error) => {
             // One write, so that the line stays whole among those of other processes.
             let _ = io::stderr().write_all(format!("error: {error}\n").as_bytes());
-            ExitCode::from(if matches!(error, Error::Flags(_) | Error::Bench(sublet_bench::Error::Flags(_))) {
-                2
-            } else {
-                1
-            })
+            if matches!(error, Error::Flags(_) | Error::Bench(sublet_bench::Error::Flags(_))) { 2 } else { 1 }
         }
     }
 }

@@ -1,5 +1,5 @@
 //! The `sublet` binary.
 
-fn main() -> std::process::ExitCode {
-    sublet::main(&std::env::args_os().skip(1).collect::<Vec<_>>())
+fn main() {
+    sublet_llama::exit_now(sublet::main(&std::env::args_os().skip(1).collect::<Vec<_>>()))
 }

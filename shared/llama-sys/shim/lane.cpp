@@ -4,12 +4,13 @@
 #include <stdexcept>
 #include <tuple>
 
+#include "context.h"
 #include "llama-model.h"
 
 namespace sublet {
 
 // Room for the nodes that are added to llama.cpp's graph.
-static constexpr uint32_t SPARE_NODES = 256;
+static constexpr uint32_t SPARE_NODES = 1024;
 
 bool Shape::operator==(const Shape & other) const {
     return std::tie(rows, sequences, outputs, shortlist, hidden, embeddings) ==
@@ -93,6 +94,9 @@ void Lane::trim(ggml_cgraph * graph) {
             masks.push_back(attention->self_kq_mask);
         }
     }
+    if (ggml_backend_t device = ggml_backend_sched_get_backend(scheduler, 0); has_kernels(device)) {
+        fusion.apply(result.get_ctx(), graph, scheduler, device);
+    }
     prune(graph, results, masks);
 }
 
@@ -117,9 +121,9 @@ void Lane::prepare(llm_graph_params & params, const Shape & wanted) {
     built = true;
 }
 
-void Lane::start(const llama_ubatch & ubatch, const float * hidden) {
+void Lane::start(const llama_ubatch & ubatch, const sublet_pass & pass) {
     result.set_inputs(&ubatch);
-    if (hidden) {
+    if (pass.n_hidden > 0) {
         // A llama.cpp batch has one array of floats, so it cannot carry a picture's rows and the hidden states too.
         ggml_tensor * destination = nullptr;
         for (const auto & input : result.inputs) {
@@ -130,7 +134,19 @@ void Lane::start(const llama_ubatch & ubatch, const float * hidden) {
         if (!destination) {
             throw std::runtime_error("the model's MTP head takes its hidden states in an unknown way");
         }
-        ggml_backend_tensor_set(destination, hidden, 0, ggml_nbytes(destination));
+        size_t filled = 0;
+        for (const sublet_floats * part = pass.hidden; part != pass.hidden + pass.n_hidden; part++) {
+            ggml_backend_tensor_set(destination, part->values, filled, part->count * sizeof(float));
+            filled += part->count * sizeof(float);
+        }
+    }
+    Execution execution;
+    execution.recordings = pass.repeats ? &recordings : nullptr;
+    ggml_backend_t device = ggml_backend_sched_get_backend(scheduler, 0);
+    // With no layer on the host, the host's only stretch is the look-up of the tokens, which comes first.
+    const ggml_tensor * in_scratch = shortlist.kept ? shortlist.kept : states;
+    if (has_kernels(device) && in_scratch && !sublet_model_computes_on_host(&model) && ggml_backend_sched_get_n_splits(scheduler) <= 2) {
+        execution.queue_inputs(device, in_scratch->buffer);
     }
     if (ggml_backend_sched_graph_compute_async(scheduler, result.get_gf()) != GGML_STATUS_SUCCESS) {
         throw std::runtime_error("the computation failed");

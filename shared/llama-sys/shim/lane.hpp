@@ -1,6 +1,8 @@
 // A lane holds one built and allocated graph, and rebuilds it only when a pass no longer fits it.
 #pragma once
 
+#include "executor.hpp"
+#include "fusion.hpp"
 #include "ggml-backend-impl.h"
 #include "ggml-cpp.h"
 #include "graph.hpp"
@@ -28,7 +30,7 @@ public:
     // Makes the graph fit `params`, whose `sched`, `res` and `cb` are filled in here.
     void prepare(llm_graph_params & params, const Shape & shape);
     // Fills the inputs and starts the computation.
-    void start(const llama_ubatch & ubatch, const float * hidden);
+    void start(const llama_ubatch & ubatch, const sublet_pass & pass);
 
     Shape shape{};
     ggml_backend_sched_t scheduler;
@@ -46,6 +48,8 @@ private:
     ggml_backend_buffer_type roomy_host_type{};
     ggml_backend_sched_ptr own_scheduler;
     llm_graph_result result;
+    Fusion fusion;
+    Recordings recordings;
     bool built = false;
 };
 

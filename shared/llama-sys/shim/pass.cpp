@@ -4,6 +4,7 @@
 #include <list>
 #include <stdexcept>
 
+#include "cells.hpp"
 #include "context.h"
 #include "error.hpp"
 #include "lane.hpp"
@@ -18,6 +19,8 @@ namespace {
 
 // An MTP head sees one shape for each count of rows to catch up on, which several slots multiply.
 constexpr size_t MAX_LANES = 32;
+
+constexpr uint32_t GPU_CELL_STEP = 1024;
 
 // Up to this many rows, waking threads to look up their embeddings takes longer than the look-up.
 constexpr uint32_t ROWS_FOR_ONE_THREAD = 64;
@@ -90,6 +93,10 @@ struct sublet_runner {
         logits(landing_type(model)) {
         ggml_backend_reg_t cpu = ggml_backend_dev_backend_reg(ggml_backend_get_device(host_backend(context.get_sched())));
         set_threads = reinterpret_cast<ggml_backend_set_n_threads_t>(ggml_backend_reg_get_proc_address(cpu, "ggml_backend_set_n_threads"));
+        sublet::install_executor(ggml_backend_sched_get_backend(context.get_sched(), 0));
+        if (!model.devices.empty()) {
+            sublet::attend_in_steps_of(context.get_memory(), GPU_CELL_STEP);
+        }
     }
 
     void fill_batch(const sublet_pass & pass) {
@@ -171,7 +178,7 @@ struct sublet_runner {
         lane.prepare(params, shape);
         const bool light = pass.n_rows <= ROWS_FOR_ONE_THREAD && !sublet_model_computes_on_host(&model);
         set_threads(params.backend_cpu, light ? 1 : pass.repeats ? context.n_threads() : context.n_threads_batch());
-        lane.start(ubatch, pass.hidden);
+        lane.start(ubatch, pass);
 
         outputs = {};
         if (const sublet::Shortlist & list = lane.shortlist; list.kept) {

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <condition_variable>
 #include <cstring>
 #include <mutex>
 #include <stdexcept>
@@ -20,6 +21,9 @@ namespace {
 
 // Keeps the scratch behind the weights aligned for every backend.
 constexpr size_t PAGE = 4096;
+
+// An upload reports its progress, and lets other copies through, after each piece of this size.
+constexpr size_t UPLOAD_PIECE = 32 << 20;
 
 // Weights whose home is a copy in host memory.
 struct HostWeights {
@@ -39,6 +43,9 @@ struct sublet_placement {
     size_t largest_granted = 0;
     std::atomic<size_t> peak{0};
     std::vector<HostWeights> weights;
+    std::atomic<size_t> arrived{SIZE_MAX};
+    std::mutex arrival_lock;
+    std::condition_variable arrival;
     // Where scratch lies until the placement is moved. Each is larger than the one before.
     std::vector<std::pair<void *, size_t>> stand_ins;
 
@@ -118,6 +125,7 @@ void movable_set(ggml_backend_buffer_t buffer, ggml_tensor * tensor, const void 
 
 void movable_get(ggml_backend_buffer_t buffer, const ggml_tensor * tensor, void * data, size_t offset, size_t size) {
     const Window window = window_of(buffer);
+    sublet_placement_await(window.placement, (const char *) tensor->data + offset, size);
     if (window.placement->base) return window.stock.get_tensor(buffer, tensor, data, offset, size);
     memcpy(data, (const char *) tensor->data + offset, size);
 }
@@ -258,13 +266,34 @@ bool sublet_placement_move(sublet_placement * placement, void * base, size_t siz
     return true;
 }
 
+void sublet_placement_lose_weights(sublet_placement * placement) {
+    placement->arrived = 0;
+}
+
 void sublet_placement_upload(sublet_placement * placement) {
     const HostWeights & weights = placement->weights.front();
     const Window window = window_of(weights.window);
     ggml_tensor all{};
     all.buffer = weights.window;
     all.data = placement->base;
-    window.stock.set_tensor(weights.window, &all, window.host_copy, 0, weights.window->size);
+    for (size_t start = 0, end, size = weights.window->size; start < size; start = end) {
+        end = std::min(size, start + UPLOAD_PIECE);
+        window.stock.set_tensor(weights.window, &all, (const char *) window.host_copy + start, start, end - start);
+        std::lock_guard held(placement->arrival_lock);
+        placement->arrived = end == size ? SIZE_MAX : end;
+        placement->arrival.notify_all();
+    }
+}
+
+bool sublet_placement_has_arrived(sublet_placement * placement, const void * start, size_t size) {
+    if (!start) return placement->arrived == SIZE_MAX;
+    const size_t offset = reinterpret_cast<uintptr_t>(start) - reinterpret_cast<uintptr_t>(placement->base);
+    return offset >= placement->scratch_offset || offset + size <= placement->arrived;
+}
+
+void sublet_placement_await(sublet_placement * placement, const void * start, size_t size) {
+    std::unique_lock held(placement->arrival_lock);
+    placement->arrival.wait(held, [&] { return sublet_placement_has_arrived(placement, start, size); });
 }
 
 size_t sublet_placement_weights(const sublet_placement * placement) {

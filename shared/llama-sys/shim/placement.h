@@ -34,8 +34,17 @@ sublet_placement * sublet_placement_enter(sublet_placement * placement);
 // Fails if what it has handed out does not fit in `size`.
 bool sublet_placement_move(sublet_placement * placement, void * base, size_t size);
 
-// Copies the movable weights to where the placement lies, and waits.
+// Notes that the movable weights are not where the placement lies. Until they are uploaded, waiting for them blocks.
+void sublet_placement_lose_weights(sublet_placement * placement);
+
+// Copies them there, front to back, and waits. Another thread may meanwhile compute with those that have arrived.
 void sublet_placement_upload(sublet_placement * placement);
+
+// Whether the `size` bytes at `start` are in place. Memory outside the movable weights always is.
+bool sublet_placement_has_arrived(sublet_placement * placement, const void * start, size_t size);
+
+// Waits until they are, or until all weights are if `start` is null.
+void sublet_placement_await(sublet_placement * placement, const void * start, size_t size);
 
 // The room that the movable weights take.
 size_t sublet_placement_weights(const sublet_placement * placement);

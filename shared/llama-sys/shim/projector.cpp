@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "error.hpp"
+#include "executor.hpp"
 #include "ggml-cpp.h"
 #include "gguf.h"
 #include "projector_backend.hpp"
@@ -27,6 +28,24 @@ void check_file(const char * path) {
         const size_t start = gguf_get_data_offset(file.get()) + gguf_get_tensor_offset(file.get(), i);
         if (start + gguf_get_tensor_size(file.get(), i) > size) throw std::runtime_error("the file is cut short");
     }
+}
+
+// Launches each node as soon as its weights have arrived, so that early layers compute while later ones are uploaded.
+void follow_upload(sublet::Execution & execution, sublet_placement * placement) {
+    const auto each_source = [](const ggml_tensor * node, auto && visit) {
+        for (const ggml_tensor * source : node->src) {
+            // Kernels read a quantised row's padding too.
+            if (source && source->buffer) visit(source->data, ggml_backend_buffer_get_alloc_size(source->buffer, source));
+        }
+    };
+    execution.must_wait = [=](const ggml_tensor * node) {
+        bool missing = false;
+        each_source(node, [&](const void * start, size_t size) { missing |= !sublet_placement_has_arrived(placement, start, size); });
+        return missing;
+    };
+    execution.wait = [=](const ggml_tensor * node) {
+        each_source(node, [&](const void * start, size_t size) { sublet_placement_await(placement, start, size); });
+    };
 }
 
 }  // namespace
@@ -62,8 +81,15 @@ const mtmd_context * sublet_projector_context(const sublet_projector * projector
     return projector->context.get();
 }
 
-const float * sublet_projector_encode(sublet_projector * projector, const mtmd_input_chunk * chunk) {
+const float * sublet_projector_encode(sublet_projector * projector, const mtmd_input_chunk * chunk,
+                                      sublet_placement * placement) {
     const float * rows = sublet::guard(nullptr, [&]() -> const float * {
+        sublet::Execution execution;
+        if (placement && projector->backends.runs_in_one_stretch()) {
+            follow_upload(execution, placement);
+        } else if (placement) {
+            sublet_placement_await(placement, nullptr, 0);
+        }
         mtmd_context * context = projector->context.get();
         return mtmd_encode_chunk(context, chunk) ? nullptr : mtmd_get_output_embd(context);
     });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "mtmd.h"
+#include "placement.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -22,7 +23,9 @@ mtmd_input_chunks * sublet_projector_cut(const sublet_projector * projector, uin
 const mtmd_context * sublet_projector_context(const sublet_projector * projector);
 
 // The chunk's rows, valid until the next call. The device is idle afterwards. Null on failure.
-const float * sublet_projector_encode(sublet_projector * projector, const mtmd_input_chunk * chunk);
+// `placement` is that of movable weights, which may still be arriving, or null.
+const float * sublet_projector_encode(sublet_projector * projector, const mtmd_input_chunk * chunk,
+                                      sublet_placement * placement);
 
 // Allocates the chunk's scratch and computes nothing. `pool` gets the size of CUDA's temporary buffers for it.
 bool sublet_projector_rehearse(sublet_projector * projector, const mtmd_input_chunk * chunk, size_t * pool);

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "executor.hpp"
 #include "ggml-backend-impl.h"
 
 namespace sublet {
@@ -14,6 +15,7 @@ std::unordered_map<ggml_backend_dev_t, decltype(ggml_backend_device_i::init_back
 
 thread_local std::vector<ggml_backend_t> * collecting = nullptr;
 thread_local size_t pool_peak = 0;
+thread_local int stretches_seen = 0;
 
 template <typename Action>
 struct OnExit {
@@ -51,6 +53,7 @@ size_t borrowed_for(const ggml_tensor * node) {
 }
 
 ggml_status only_measure(ggml_backend_t backend, ggml_cgraph * graph) {
+    stretches_seen++;
     if (ggml_backend_dev_type(backend->device) == GGML_BACKEND_DEVICE_TYPE_CPU) return GGML_STATUS_SUCCESS;
     for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
         pool_peak = std::max(pool_peak, borrowed_for(ggml_graph_node(graph, i)));
@@ -66,6 +69,7 @@ void ProjectorBackends::collect(ggml_backend_dev_t device, const std::function<v
     collecting = &backends;
     OnExit stop{[] { collecting = nullptr; }};
     load();
+    for (const auto backend : backends) install_executor(backend);
 }
 
 size_t ProjectorBackends::rehearse(const std::function<void()> & encode) {
@@ -84,8 +88,14 @@ size_t ProjectorBackends::rehearse(const std::function<void()> & encode) {
         backend->iface.cpy_tensor_async = nullptr;
     }
     pool_peak = 0;
+    stretches_seen = 0;
     encode();
+    stretches = stretches_seen;
     return pool_peak;
+}
+
+bool ProjectorBackends::runs_in_one_stretch() const {
+    return stretches == 1 && std::any_of(backends.begin(), backends.end(), has_kernels);
 }
 
 void ProjectorBackends::synchronize() {

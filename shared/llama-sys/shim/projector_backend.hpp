@@ -21,8 +21,12 @@ public:
     // Waits until they are idle.
     void synchronize();
 
+    // Whether the rehearsed graph ran wholly under our executor, so that nothing else reads the weights.
+    bool runs_in_one_stretch() const;
+
 private:
     std::vector<ggml_backend_t> backends;
+    int stretches = 0;
 };
 
 }  // namespace sublet

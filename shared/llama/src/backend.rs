@@ -8,7 +8,10 @@ use std::sync::{Mutex, Once, PoisonError};
 use sublet_llama_sys as sys;
 use sublet_vram::Device;
 
-use crate::{Error, Result, log};
+use crate::{Error, Result, log, process};
+
+/// Set to `1`, it keeps Sublet's own CUDA kernels out, to compare with llama.cpp's.
+const STOCK_KERNELS_VARIABLE: &str = "SUBLET_STOCK_KERNELS";
 
 /// Where to compute.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,10 +67,31 @@ impl Backend {
     fn load_cuda(plugin: &Path) -> Result<Self> {
         let step = format!("cannot use the GPU through {}", plugin.display());
         sublet_vram::gpu::prepare_context().map_err(|cause| Error::new(&step, cause))?;
+        process::keep_freed_memory();
         let path = c_path(plugin)?;
         // SAFETY: the path is terminated, and the caller holds the registry's lock.
         unsafe { sys::ggml_backend_load(path.as_ptr()) };
         Self::find(Device::Cuda).ok_or_else(|| Error::shim(step))
+    }
+
+    /// On a GPU, compiles and loads Sublet's own kernels, once for the process. Contexts and projectors that are made
+    /// afterwards use them. Where they cannot be had, it says so, and ggml's kernels do everything.
+    pub fn load_kernels(self) {
+        static LOAD: Once = Once::new();
+        if self.device != Device::Cuda || std::env::var_os(STOCK_KERNELS_VARIABLE).is_some_and(|value| value == "1") {
+            return;
+        }
+        LOAD.call_once(|| {
+            const STEP: &str = "the GPU runs llama.cpp's kernels alone, which is slower";
+            let bound = sublet_vram::gpu::prepare_context().map_err(|cause| Error::new(STEP, cause));
+            // SAFETY: the source is terminated, this runs once, and the card's context is current.
+            let load = |()| unsafe { sys::sublet_kernels_load(sys::KERNEL_SOURCE.as_ptr().cast()) };
+            match bound.map(load) {
+                Ok(true) => tracing::debug!("loaded Sublet's kernels"),
+                Ok(false) => tracing::warn!("{}", Error::shim(STEP)),
+                Err(error) => tracing::warn!("{error}"),
+            }
+        });
     }
 
     /// Its kind.

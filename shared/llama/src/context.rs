@@ -6,6 +6,7 @@ use std::sync::Arc;
 use sublet_domain::{Bytes, Position, TokenCount};
 use sublet_llama_sys as sys;
 
+use crate::staging::Staging;
 use crate::{Error, Model, Result};
 
 /// The number format of a key or value cache.
@@ -103,6 +104,7 @@ pub struct Context {
     pub(crate) raw: NonNull<sys::llama_context>,
     pub(crate) runner: NonNull<sys::sublet_runner>,
     pub(crate) model: Arc<Model>,
+    pub(crate) staging: Option<Staging>,
 }
 
 impl Context {
@@ -159,7 +161,7 @@ impl Context {
             unsafe { sys::llama_free(raw.as_ptr()) };
             return Err(Error::shim(STEP));
         };
-        Ok(Self { raw, runner, model })
+        Ok(Self { raw, runner, model, staging: None })
     }
 
     /// The model.

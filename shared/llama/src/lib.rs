@@ -9,20 +9,25 @@ mod model;
 mod pass;
 mod placement;
 mod preprocess;
+mod process;
 mod projector;
 mod sampler;
+mod staging;
 mod state;
 mod vocabulary;
 
 pub use backend::{Backend, DeviceChoice};
-pub use chat::{ChatInputs, ChatParser, ChatTemplate, ParsedCall, ParsedReply, RenderedChat, TemplateFacts, schema_grammar};
+pub use chat::{
+    ChatInputs, ChatParser, ChatTemplate, ParsedCall, ParsedReply, RenderedChat, TemplateFacts, schema_grammar,
+};
 pub use context::{CacheType, CacheTypes, Context, ContextSettings, MemoryUse};
 pub use error::{Error, Result};
 pub use model::{LoadMode, Model, ModelSettings};
 pub use pass::{Batch, Outputs, Row, Wanted};
-pub use sampler::{Candidate, Stage, TriggerPattern};
 pub use placement::{Scratch, ScratchGuard};
 pub use preprocess::{Picture, PictureSize, Preprocessor};
+pub use process::exit_now;
 pub use projector::{Projector, ProjectorNeeds, ProjectorSettings};
+pub use sampler::{Candidate, Stage, TriggerPattern};
 pub use state::{Extent, Snapshot};
 pub use vocabulary::{SpecialToken, Vocabulary};

@@ -23,14 +23,12 @@ pub struct Batch {
     /// Grows and is never cleared: what lies under a token's row is not read.
     embeddings: Vec<f32>,
     embedding_width: Option<usize>,
-    hidden: Vec<f32>,
 }
 
 impl Batch {
     /// Empties it, keeping its memory.
     pub fn clear(&mut self) {
         self.rows.clear();
-        self.hidden.clear();
         self.embedding_width = None;
     }
 
@@ -47,11 +45,6 @@ impl Batch {
             }
         };
         self.rows.push(sys::sublet_row { sequence: sequence as i32, token, place, output });
-    }
-
-    /// For an MTP head: adds the hidden states that precede the next rows.
-    pub fn push_hidden(&mut self, states: &[f32]) {
-        self.hidden.extend_from_slice(states);
     }
 }
 
@@ -80,9 +73,17 @@ pub struct Outputs<'a> {
 impl Context {
     /// Runs the batch. After a failure its sequences must be cleared.
     pub fn run(&mut self, batch: &mut Batch, wanted: Wanted) -> Result<Outputs<'_>> {
+        self.run_head(batch, &[], wanted)
+    }
+
+    /// Runs the batch through an MTP head. `hidden` holds, in any number of parts, the hidden state before each row.
+    pub fn run_head(&mut self, batch: &mut Batch, hidden: &[&[f32]], wanted: Wanted) -> Result<Outputs<'_>> {
         const STEP: &str = "cannot run the model";
         let rows = batch.rows.len();
-        let hidden_fits = batch.hidden.is_empty() || batch.hidden.len() == rows * self.model.width();
+        let hidden: Vec<_> =
+            hidden.iter().map(|part| sys::sublet_floats { values: part.as_ptr(), count: part.len() }).collect();
+        let hidden_fits =
+            hidden.is_empty() || hidden.iter().map(|part| part.count).sum::<usize>() == rows * self.model.width();
         if rows == 0 || !hidden_fits || batch.embedding_width.is_some_and(|width| width != self.model.input_width()) {
             return Err(Error::new(STEP, "the batch is empty, or its rows are not as wide as the model"));
         }
@@ -93,7 +94,8 @@ impl Context {
             rows: batch.rows.as_ptr(),
             n_rows: rows as u32,
             embeddings: batch.embedding_width.map_or(std::ptr::null(), |_| batch.embeddings.as_ptr()),
-            hidden: if batch.hidden.is_empty() { std::ptr::null() } else { batch.hidden.as_ptr() },
+            hidden: hidden.as_ptr(),
+            n_hidden: hidden.len() as u32,
             shortlist: wanted.shortlist.max(1),
             want_hidden: wanted.hidden,
             want_embeddings: wanted.embeddings,

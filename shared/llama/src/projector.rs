@@ -68,7 +68,7 @@ impl Projector {
         Self::load(backend, model, settings, None)
     }
 
-    /// Loads it into host memory, pinned on a GPU. It computes in an arena, after [`Self::upload`].
+    /// Loads it into host memory, pinned on a GPU. It computes in an arena: see [`Self::upload_and_encode`].
     pub fn movable(backend: Backend, model: Arc<Model>, settings: &ProjectorSettings) -> Result<Self> {
         Self::load(backend, model, settings, Some(sys::SUBLET_WEIGHTS_MOVABLE))
     }
@@ -127,24 +127,41 @@ impl Projector {
         Preprocessor(Arc::clone(&self.loaded))
     }
 
-    /// Copies a movable projector's weights to the start of `arena`, and waits.
-    pub fn upload(&mut self, arena: &Arena) -> Result<()> {
-        let placement = self.move_to(arena)?;
-        // SAFETY: the placement lies in `arena`, which is mapped, and its weights fit there.
-        unsafe { sys::sublet_placement_upload(placement.as_ptr()) };
-        Ok(())
+    /// Like [`Self::encode`], in an arena that does not hold the weights. They are copied to its start meanwhile, by
+    /// another thread: `uploader` runs there, and must call the function that it is given.
+    pub fn upload_and_encode(
+        &mut self,
+        picture: &Picture,
+        arena: &Arena,
+        uploader: impl FnOnce(&dyn Fn()) + Send,
+    ) -> Result<Vec<f32>> {
+        let placement = Arc::clone(self.move_to(arena)?);
+        // SAFETY: the placement is live.
+        unsafe { sys::sublet_placement_lose_weights(placement.as_ptr()) };
+        // SAFETY: the placement lies in `arena`, which is mapped until the scope ends, and its weights fit there.
+        let upload = || unsafe { sys::sublet_placement_upload(placement.as_ptr()) };
+        std::thread::scope(|scope| {
+            scope.spawn(|| uploader(&upload));
+            self.encode_in_place(picture)
+        })
     }
 
     /// The picture's rows, one piece after another. A movable projector takes the arena that holds its weights, and
     /// a resident one takes none. The device is idle afterwards. After a failure the projector must be dropped.
     pub fn encode(&mut self, picture: &Picture, arena: Option<&Arena>) -> Result<Vec<f32>> {
         assert_eq!(arena.is_some(), self.placement.is_some(), "only a movable projector computes in an arena");
-        let _entered = arena.map(|arena| self.move_to(arena).map(Placement::enter)).transpose()?;
+        arena.map(|arena| self.move_to(arena)).transpose()?;
+        self.encode_in_place(picture)
+    }
+
+    fn encode_in_place(&mut self, picture: &Picture) -> Result<Vec<f32>> {
+        let _entered = self.placement.as_ref().map(Placement::enter);
+        let placement = self.placement.as_ref().map_or(std::ptr::null_mut(), |placement| placement.as_ptr());
         let width = self.loaded.model.input_width();
         let mut rows = Vec::with_capacity(picture.pieces().map(|(_, tokens)| tokens.get() * width).sum());
         for (piece, tokens) in picture.pieces() {
             // SAFETY: the piece lives in `picture`, the arena is mapped, and `&mut self` rules out another encode.
-            let values = unsafe { sys::sublet_projector_encode(self.loaded.as_ptr(), piece) };
+            let values = unsafe { sys::sublet_projector_encode(self.loaded.as_ptr(), piece, placement) };
             if values.is_null() {
                 return Err(Error::shim("cannot encode the picture"));
             }

@@ -1,9 +1,12 @@
 //! Copies of a sequence's cache in host memory.
 
+use std::sync::{Arc, OnceLock};
+
 use memmap2::{Advice, MmapMut};
 use sublet_domain::Bytes;
 use sublet_llama_sys as sys;
 
+use crate::staging::Staging;
 use crate::{Context, Error, Result};
 
 /// How much of a sequence a snapshot holds.
@@ -26,14 +29,16 @@ impl Extent {
 
 /// A copy of a sequence's cache. It has a mapping of its own, so dropping it returns its memory to the system.
 pub struct Snapshot {
-    data: MmapMut,
+    /// Set once the bytes have left the staging buffer.
+    data: Arc<OnceLock<MmapMut>>,
+    size: Bytes,
     extent: Extent,
 }
 
 impl Snapshot {
     /// Its size.
     pub fn size(&self) -> Bytes {
-        Bytes::of(self.data.len())
+        self.size
     }
 }
 
@@ -51,22 +56,39 @@ impl Context {
         let mut data = MmapMut::map_anon(size).map_err(|cause| Error::new(STEP, cause))?;
         // Only a hint: with small pages, faulting them in takes longer than the copy.
         let _ = data.advise(Advice::HugePage);
-        // SAFETY: `data` has `size` bytes.
+        let mut staged = self.staging.as_ref().and_then(|staging| staging.take(size));
+        let first_stop = staged.as_mut().map_or(&mut data[..], |staged| staged.bytes());
+        // SAFETY: both have `size` bytes.
         let written = unsafe {
-            sys::llama_state_seq_get_data_ext(
-                self.raw.as_ptr(),
-                data.as_mut_ptr(),
-                size,
-                sequence as i32,
-                extent.flags(),
-            )
+            let destination = first_stop.as_mut_ptr();
+            sys::llama_state_seq_get_data_ext(self.raw.as_ptr(), destination, size, sequence as i32, extent.flags())
         };
-        if written == 0 { Err(Error::shim(STEP)) } else { Ok(Snapshot { data, extent }) }
+        if written == 0 {
+            return Err(Error::shim(STEP));
+        }
+        let snapshot = Snapshot { data: Arc::default(), size: Bytes::of(size), extent };
+        let cell = Arc::clone(&snapshot.data);
+        match staged {
+            None => drop(cell.set(data)),
+            Some(mut staged) => {
+                let move_out = move || {
+                    data.copy_from_slice(staged.bytes());
+                    drop(cell.set(data));
+                };
+                std::thread::Builder::new().spawn(move_out).map_err(|cause| Error::new(STEP, cause))?;
+            }
+        }
+        Ok(snapshot)
+    }
+
+    /// Makes later snapshots hold up the caller less, on a GPU, at the price of some pinned host memory.
+    pub fn stage_snapshots(&mut self) {
+        self.staging = Staging::new(self.model.backend());
     }
 
     /// Puts a snapshot of any sequence of this context into `sequence`. After a failure that must be cleared.
     pub fn restore(&mut self, sequence: usize, snapshot: &Snapshot) -> Result<()> {
-        let Snapshot { data, extent } = snapshot;
+        let (data, extent) = (snapshot.data.wait(), snapshot.extent);
         // SAFETY: llama.cpp reads at most `data.len()` bytes, checks them, and catches its own exceptions.
         let read = unsafe {
             sys::llama_state_seq_set_data_ext(

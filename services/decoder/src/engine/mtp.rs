@@ -68,32 +68,37 @@ impl Mtp {
         (self.tracks[slot].backlog.len() / self.width).saturating_sub(1)
     }
 
-    /// Moves the next `count` cells of a slot from its backlog to the batch.
-    fn take_rows(&mut self, slot: usize, task: &Task, count: usize, predict: bool) -> Result<(), Error> {
+    /// Adds the next `count` cells of a slot to the batch.
+    fn push_rows(&mut self, slot: usize, task: &Task, count: usize, predict: bool) -> Result<(), Error> {
         let track = &mut self.tracks[slot];
         for index in 0..count {
             let row = task.pictures.row(task.sequence.cell(track.written + index))?;
             self.batch.push(slot, row, predict && index + 1 == count);
         }
-        self.batch.push_hidden(&track.backlog[..count * self.width]);
-        track.backlog.drain(..count * self.width);
         track.written += count;
         Ok(())
     }
 
-    /// Writes the keys and values of every cell that the model has read. Nothing else of the head is computed.
-    pub fn catch_up(&mut self, lessor: &mut Lessor, slot: usize, task: &Task) -> Result<(), Error> {
-        while self.behind(slot) > 0 {
+    /// Writes the keys and values of every cell that the model has read, and computes nothing else of the head. `fresh`
+    /// is as for [`Self::observe`]; a prompt's hidden states are too many to copy.
+    pub fn catch_up(&mut self, lessor: &mut Lessor, slot: usize, task: &Task, fresh: &[f32]) -> Result<(), Error> {
+        let backlog = std::mem::take(&mut self.tracks[slot].backlog);
+        let mut hidden = [&backlog[..], fresh];
+        while let behind @ 1.. = ((hidden[0].len() + hidden[1].len()) / self.width).saturating_sub(1) {
             // The head takes tokens or picture rows, never both.
             let start = self.tracks[slot].written;
             let is_token = |cell| matches!(task.sequence.cell(cell), Cell::Token(..));
-            let cells = start..start + self.behind(slot).min(self.max_rows);
+            let cells = start..start + behind.min(self.max_rows);
             let count = cells.take_while(|&cell| is_token(cell) == is_token(start)).count();
             self.batch.clear();
-            self.take_rows(slot, task, count, false)?;
+            self.push_rows(slot, task, count, false)?;
+            let (older, newer) = hidden[0].split_at(hidden[0].len().min(count * self.width));
+            let (taken, left) = hidden[1].split_at(count * self.width - older.len());
             lessor.use_for(Tenant::Drafter);
-            self.context.run(&mut self.batch, Wanted::default()).map_err(internal)?;
+            self.context.run_head(&mut self.batch, &[older, taken], Wanted::default()).map_err(internal)?;
+            hidden = [newer, left];
         }
+        self.tracks[slot].backlog = hidden.concat();
         Ok(())
     }
 
@@ -107,7 +112,7 @@ impl Mtp {
         let allowed = if depth == 0 { MOST_BEHIND } else { self.deepest };
         for &(slot, task) in tasks {
             if self.behind(slot) > allowed {
-                self.catch_up(lessor, slot, task)?;
+                self.catch_up(lessor, slot, task, &[])?;
             }
         }
         let mut drafts = vec![Vec::with_capacity(depth); tasks.len()];
@@ -116,16 +121,19 @@ impl Mtp {
         }
         lessor.use_for(Tenant::Drafter);
         self.batch.clear();
+        let mut hidden = Vec::new();
         let mut last_rows = Vec::with_capacity(tasks.len());
         for &(slot, task) in tasks {
             let count = self.behind(slot) + 1;
-            self.take_rows(slot, task, count, true)?;
+            self.push_rows(slot, task, count, true)?;
+            hidden.append(&mut self.tracks[slot].backlog);
             last_rows.push(last_rows.last().map_or(count - 1, |row| row + count));
         }
         for step in 0..depth {
             let wanted = Wanted { shortlist: 1, hidden: true, repeats: true, ..Wanted::default() };
-            let outputs = self.context.run(&mut self.batch, wanted).map_err(internal)?;
+            let outputs = self.context.run_head(&mut self.batch, &[&hidden], wanted).map_err(internal)?;
             let states = outputs.states();
+            hidden.clear();
             self.batch.clear();
             for (index, &(slot, task)) in tasks.iter().enumerate() {
                 let token = outputs.best(index);
@@ -133,7 +141,7 @@ impl Mtp {
                 let row = if states.len() == tasks.len() * self.width { index } else { last_rows[index] };
                 let position = task.sequence.position(task.sequence.len()) + TokenCount::of(step);
                 self.batch.push(slot, Row::Token(token, position), true);
-                self.batch.push_hidden(&states[row * self.width..][..self.width]);
+                hidden.extend_from_slice(&states[row * self.width..][..self.width]);
             }
         }
         // Rows made from the head's own states are guesses. The accepted ones return with the model's states.

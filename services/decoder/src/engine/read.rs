@@ -68,8 +68,7 @@ impl Worker {
             is_last.then_some(Ok(Finish::MaxTokens))
         };
         if let Some(mtp) = &mut self.caches.mtp {
-            mtp.observe(slot, outputs.states());
-            mtp.catch_up(&mut self.lessor, slot, task)?;
+            mtp.catch_up(&mut self.lessor, slot, task, outputs.states())?;
         }
         if task.checkpoints_due.pop_if(|length| *length == cells.end).is_some()
             && let Err(error) = self.caches.checkpoint(slot)

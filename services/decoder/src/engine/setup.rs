@@ -42,7 +42,10 @@ pub(crate) struct Started {
 
 impl Setup {
     /// Starts the engine. `lessor` gets the thread that it must wake when the encoder asks for the arena.
-    pub async fn start(self, lessor: impl FnOnce(Thread) -> Result<Lessor, Error> + Send + 'static) -> Result<Started, Error> {
+    pub async fn start(
+        self,
+        lessor: impl FnOnce(Thread) -> Result<Lessor, Error> + Send + 'static,
+    ) -> Result<Started, Error> {
         let (sizes, queue_limit, row_width) = (self.config.sizes, self.config.engine.queue, self.model.input_width());
         let status = EngineStatus { slots: vec![SlotStatus::default(); sizes.slots as usize], queued: 0 };
         let shared = Arc::new(Shared { status: Mutex::new(status), step_began: Mutex::new(None) });
@@ -95,6 +98,7 @@ impl Setup {
             shared,
         };
         if self.model.backend().device() == Device::Cuda {
+            worker.caches.target.stage_snapshots();
             worker.warm_up()?;
         }
         Ok(worker)

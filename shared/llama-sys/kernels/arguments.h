@@ -1,0 +1,99 @@
+// What each kernel takes. The shim and the kernels both read this file. Strides count elements unless named bytes.
+
+// Weights, one row after another.
+struct Matrix {
+    const char * data;
+    long long row_bytes;
+    int type;
+};
+enum { TYPE_F32 = 0, TYPE_F16 = 1, TYPE_Q8_0 = 8, TYPE_BF16 = 30 };  // ggml's numbers
+
+// A block of a small product makes this many results for this many tokens.
+enum { PRODUCT_ROWS = 4, PRODUCT_TOKENS = 4, PRODUCT_THREADS = 256 };
+
+struct SmallProduct {
+    Matrix weights;
+    const float * input;  // [tokens][width]
+    float * output;       // [tokens][rows]
+    int width, rows, tokens;
+};
+
+// The first half of a shared expert. Each token's activations are followed by the expert's weight for that token.
+enum { EXPERT_TAIL = 4 };
+struct ExpertUp {
+    Matrix gate, up, weigher;
+    const float * input;  // [tokens][width]
+    float * output;       // [tokens][rows + EXPERT_TAIL]
+    int width, rows, tokens;
+};
+
+struct ExpertDown {
+    Matrix down;
+    const float * input;               // [tokens][width + EXPERT_TAIL]
+    const float * routed, * residual;  // [tokens][rows]
+    float * output;                    // [tokens][rows]
+    int width, rows, tokens;
+};
+
+// A gated delta net has heads of this size, and convolves over this many tokens.
+enum { HEAD = 128, TAPS = 4, CONVOLUTION_TOKENS = 8, STATE_COLUMNS = 32, MAX_SNAPSHOTS = 16 };
+
+// A recurrent state. Snapshot i is the state i tokens before the end, kept so that drafts can be taken back.
+struct State {
+    const float * rows;
+    const int * row_of;  // each sequence's row, or null if they are in order
+    float * snapshots[MAX_SNAPSHOTS];
+    int snapshot_count;
+};
+
+struct Convolution {
+    State state;            // rows of [channels][TAPS - 1]
+    const float * input;    // [sequences][tokens][channels]: the query heads, the key heads, the value heads
+    const float * weights;  // [channels][TAPS]
+    float * output;         // as the input
+    int channels, tokens, normed_heads;
+    float epsilon;
+};
+
+struct DeltaRule {
+    State state;                       // rows of [heads][HEAD value columns][HEAD key rows]
+    const float * mixed;               // the convolution's output
+    const float * alpha, * beta;       // [sequences][tokens][heads], before their activations
+    const float * alpha_bias, * rate;  // [heads]
+    float * output;                    // [sequences][tokens][heads][HEAD]
+    int heads, key_heads, tokens;
+};
+
+struct GatedNorm {
+    const float * input, * gate;  // [rows][HEAD]
+    const float * weights;        // [HEAD]
+    float * output;
+    int rows;
+    float epsilon;
+};
+
+struct BlockMaxima {
+    const float * input;  // [blocks][size]
+    float * output;
+    int size, blocks;
+};
+
+struct Ranking {
+    const float * values;  // [rows][count]
+    int * order;           // [rows][count]: the indices, by falling value
+    int count;
+};
+
+// Attention of all queries to all keys.
+enum { ATTENTION_QUERIES = 128, ATTENTION_THREADS = 128 };
+struct Strided {
+    const char * data;
+    long long token_bytes, head_bytes, batch_bytes;
+};
+struct Attention {
+    Strided queries;       // float
+    Strided keys, values;  // half
+    float * output;        // [batch][query][head][size]
+    int query_count, key_count;
+    float scale;
+};
