@@ -48,6 +48,11 @@ def small() -> Model:
     return generated("small", "tests/models/shaped.py", "--small", "--residual-gain", "1", "--draft-dims", "28")
 
 
+def tiny() -> Model:
+    """The small model's architecture in 2 MB of floats, for tests of many requests or long prompts."""
+    return generated("tiny", "tests/models/shaped.py", "--tiny", "--residual-gain", "1", "--draft-dims", "32")
+
+
 def smolvlm() -> Model:
     """SmolVLM-256M-Instruct, with real weights. It has no MTP head, and a picture takes it seconds."""
     return generated("smolvlm", "deploy/smolvlm_to_gguf.py")
