@@ -1,9 +1,14 @@
 //! What the gateway is told at start.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use sublet_sockets::Sockets;
+use tokio::sync::watch;
+
+/// How often each service has been restarted, by its name.
+pub type Restarts = BTreeMap<String, u64>;
 
 /// The gateway's settings.
 #[derive(Clone, Debug)]
@@ -32,6 +37,10 @@ pub struct Config {
     pub allow_private_urls: bool,
     /// Whether `/slots` answers.
     pub slots_endpoint: bool,
+    /// Whether `/metrics` answers.
+    pub metrics: bool,
+    /// The launcher's counts. Without a launcher there are none.
+    pub restarts: watch::Receiver<Restarts>,
     /// How long a connection may make no progress in sending a request or taking a reply.
     pub timeout: Duration,
     /// How long replies under way may run on after a shutdown begins.

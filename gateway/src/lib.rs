@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::backend::Backend;
-pub use crate::config::{Config, TlsFiles};
+pub use crate::config::{Config, Restarts, TlsFiles};
 pub use crate::error::Error;
 use crate::net::{Port, Protocol};
 

@@ -1,6 +1,8 @@
 //! What the server has loaded, and what its slots are doing.
 
-use sublet_domain::{Bytes, EngineStatus, Error, ModelInfo, Sampling, SamplingChanges, SlotStatus, TokenCount};
+use sublet_domain::{
+    Bytes, EngineStatus, Error, MemoryUse, ModelInfo, Sampling, SamplingChanges, SlotStatus, TokenCount,
+};
 
 use crate::v1;
 
@@ -69,5 +71,17 @@ impl From<v1::EngineStatus> for EngineStatus {
             generated: TokenCount(slot.generated_tokens),
         });
         Self { slots: slots.collect(), queued: status.queued }
+    }
+}
+
+impl From<MemoryUse> for v1::MemoryUse {
+    fn from(memory: MemoryUse) -> Self {
+        let named = |sizes: Vec<(&str, Bytes)>| sizes.into_iter().map(|(name, size)| (name.into(), size.0)).collect();
+        Self {
+            card: memory.card.unwrap_or_default(),
+            owners: named(memory.owners),
+            tenants: named(memory.tenants),
+            available: memory.available.0,
+        }
     }
 }

@@ -12,10 +12,17 @@ use crate::limits;
 impl Backend {
     /// Fails, naming each service that cannot take a request now.
     pub async fn health(&self) -> Result<(), Error> {
-        let encoder = async { complaint("encoder", self.encoder.as_ref()?).await };
-        let complaints: [_; 2] = tokio::join!(complaint("decoder", &self.decoder), encoder).into();
-        let complaints: Vec<String> = complaints.into_iter().flatten().collect();
+        let complaints: Vec<String> =
+            self.services().await.into_iter().filter_map(|(_, complaint)| complaint).collect();
         if complaints.is_empty() { Ok(()) } else { Err(Error::Unavailable(complaints.join("; "))) }
+    }
+
+    /// Each service's name, and what is wrong with it.
+    pub async fn services(&self) -> Vec<(&'static str, Option<String>)> {
+        let ask = async |name, channel: Option<&Channel>| Some((name, complaint(name, channel?).await));
+        let answers: [_; 2] =
+            tokio::join!(ask("decoder", Some(&self.decoder)), ask("encoder", self.encoder.as_ref())).into();
+        answers.into_iter().flatten().collect()
     }
 }
 

@@ -4,6 +4,7 @@ mod check;
 mod health;
 mod prepare;
 mod replies;
+mod span;
 
 use std::path::Path;
 
@@ -17,6 +18,7 @@ use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
+use tracing::Instrument;
 
 pub use self::replies::{Replies, Reply};
 use crate::pictures::{Loader, Picture};
@@ -58,9 +60,13 @@ impl Backend {
             let copies = |request| (0..choices).map(move |choice| reseeded(request, choice, default_seed));
             requests = requests.iter().flat_map(copies).collect();
         }
-        let calls = requests
-            .into_iter()
-            .map(|request| async { answer(self.decoder().generate(traced(v1::PreparedRequest::from(request))).await) });
+        let model = self.name().await?;
+        let calls = requests.into_iter().map(|request| async {
+            let span = span::begin(&request, model);
+            let call = async { answer(self.decoder().generate(traced(v1::PreparedRequest::from(request))).await) };
+            let events = call.instrument(span.clone()).await.inspect_err(|error| span::fail(&span, error))?;
+            Ok::<_, Error>((events, span))
+        });
         Replies::accept(try_join_all(calls).await?, &self.cut_off).await
     }
 
@@ -93,6 +99,10 @@ impl Backend {
 
     pub async fn status(&self) -> Result<EngineStatus, Error> {
         answer(self.decoder().status(v1::GetStatusRequest {}).await).map(Into::into)
+    }
+
+    pub async fn activity(&self) -> Result<v1::Activity, Error> {
+        answer(self.decoder().get_activity(v1::GetActivityRequest {}).await)
     }
 
     /// The model's name in the API.

@@ -8,6 +8,8 @@ use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 use tracing::{Instrument, Span};
 
+use super::span;
+
 type Events = BoxStream<'static, Result<(usize, Event), Error>>;
 
 /// Replies that the decoder has accepted. Dropping them cancels them.
@@ -30,10 +32,17 @@ pub struct Reply {
 
 impl Replies {
     /// Waits until every reply is accepted, so that a refusal comes before a stream starts.
-    pub(super) async fn accept(streams: Vec<Streaming<v1::Event>>, cut_off: &CancellationToken) -> Result<Self, Error> {
+    pub(super) async fn accept(
+        streams: Vec<(Streaming<v1::Event>, Span)>,
+        cut_off: &CancellationToken,
+    ) -> Result<Self, Error> {
         let mut replies = Self { prompt_tokens: Vec::new(), events: SelectAll::new() };
-        for (index, stream) in streams.into_iter().enumerate() {
-            let mut events = until_done(stream, cut_off.clone()).map_ok(move |event| (index, event)).boxed();
+        for (index, (stream, span)) in streams.into_iter().enumerate() {
+            let events = until_done(stream, span.clone(), cut_off.clone()).inspect(move |event| match event {
+                Ok(event) => span::note(&span, event),
+                Err(error) => span::fail(&span, error),
+            });
+            let mut events = events.map_ok(move |event| (index, event)).boxed();
             match events.try_next().await? {
                 Some((_, Event::Accepted { prompt_tokens })) => replies.prompt_tokens.push(prompt_tokens),
                 _ => return Err(Error::Internal("the decoder began a reply without accepting it".into())),
@@ -64,16 +73,20 @@ impl Replies {
     }
 }
 
-fn until_done(stream: Streaming<v1::Event>, cut_off: CancellationToken) -> impl Stream<Item = Result<Event, Error>> {
+fn until_done(
+    stream: Streaming<v1::Event>,
+    reply: Span,
+    cut_off: CancellationToken,
+) -> impl Stream<Item = Result<Event, Error>> {
     let stream = Box::pin(stream.take_until(cut_off.cancelled_owned()));
-    // A span ends when it was last left, so the request's is entered for as long as its reply runs.
-    stream::try_unfold(Some((stream, Span::current())), |state| async {
-        let Some((mut stream, span)) = state else { return Ok(None) };
-        let event = match stream.next().instrument(span.clone()).await {
+    // A span ends when it was last left, so the request's and the reply's are entered for as long as the reply runs.
+    stream::try_unfold(Some((stream, Span::current(), reply)), |state| async {
+        let Some((mut stream, request, reply)) = state else { return Ok(None) };
+        let event = match stream.next().instrument(reply.clone()).instrument(request.clone()).await {
             Some(event) => Event::try_from(event.map_err(|status| from_status(status, "decoder"))?)?,
             None => return Err(Error::Unavailable("the server stopped before the reply ended".into())),
         };
-        let rest = (!matches!(event, Event::Done(_))).then_some((stream, span));
+        let rest = (!matches!(event, Event::Done(_))).then_some((stream, request, reply));
         Ok(Some((event, rest)))
     })
 }

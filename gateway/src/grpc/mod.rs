@@ -49,5 +49,7 @@ async fn trace(request: Request, next: Next) -> Response {
     }
     let span = tracing::info_span!("grpc", otel.name = method, otel.kind = "server");
     sublet_telemetry::follow_headers(&span, request.headers());
-    next.run(request).instrument(span).await
+    let mut response = next.run(request).instrument(span.clone()).await;
+    sublet_telemetry::name_trace(&span, response.headers_mut());
+    response
 }

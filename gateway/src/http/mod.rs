@@ -9,6 +9,7 @@ mod conversation;
 mod error;
 mod field;
 mod layers;
+mod metrics;
 mod native;
 mod openai;
 mod options;
@@ -20,11 +21,11 @@ mod status;
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::Response;
 use axum::routing::{get, post};
+use axum::{Extension, Router};
 use http::{Method, StatusCode, Uri};
 use tower::ServiceBuilder;
 
@@ -66,6 +67,7 @@ pub fn routes(backend: &Arc<Backend>) -> Router {
         .route("/apply-template", post(native::apply_template))
         .route("/props", get(status::props))
         .route("/slots", get(status::slots))
+        .route("/metrics", get(metrics::scrape).layer(Extension(metrics::LastScrape::default())))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(layers)

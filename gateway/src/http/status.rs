@@ -60,6 +60,7 @@ pub async fn props(State(backend): Shared) -> Answer<Json<Value>> {
         "modalities": { "vision": backend.config.vision, "audio": false, "video": false },
         "media_marker": MEDIA_MARKER,
         "endpoint_slots": backend.config.slots_endpoint,
+        "endpoint_metrics": backend.config.metrics,
         "chat_template": model.chat_template,
         "chat_template_caps": model.template_capabilities,
         "bos_token": model.bos_token,

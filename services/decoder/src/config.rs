@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sublet_domain::{Bytes, TokenCount};
+use sublet_domain::{Bytes, MemoryUse, TokenCount};
 use sublet_llama::{CacheTypes, DeviceChoice, ModelSettings};
 use sublet_sockets::Sockets;
 
@@ -20,6 +20,8 @@ pub struct Config {
     pub sizes: Sizes,
     /// The arena's size: at least the scratch of the [`crate::Footprint`], and what the encoder needs under a lease.
     pub arena: Bytes,
+    /// The whole plan, for the metrics.
+    pub memory: MemoryUse,
     /// How requests are queued, cached and drafted for.
     pub engine: EngineConfig,
     /// How long the encoder may wait for the arena, and hold it.

@@ -7,6 +7,7 @@ mod engine;
 mod error;
 mod footprint;
 mod lessor;
+mod meter;
 mod prompt;
 mod reply;
 mod sampling;

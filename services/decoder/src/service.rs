@@ -15,6 +15,7 @@ use tonic::{Response, Status};
 use tracing::{Instrument, info_span};
 
 use crate::engine::Engine;
+use crate::meter::Meter;
 use crate::prompt::{self, Prompter, TextConfig};
 use crate::reply;
 
@@ -32,13 +33,19 @@ pub struct DecoderService(Arc<Inner>);
 
 struct Inner {
     config: TextConfig,
+    meter: Arc<Meter>,
     loaded: OnceLock<(Arc<Prompter>, Engine)>,
     workers: Arc<Semaphore>,
 }
 
 impl DecoderService {
-    pub fn new(config: TextConfig) -> Self {
-        Self(Arc::new(Inner { config, loaded: OnceLock::new(), workers: Arc::new(Semaphore::new(TEXT_WORKERS)) }))
+    pub fn new(config: TextConfig, meter: Arc<Meter>) -> Self {
+        Self(Arc::new(Inner {
+            config,
+            meter,
+            loaded: OnceLock::new(),
+            workers: Arc::new(Semaphore::new(TEXT_WORKERS)),
+        }))
     }
 
     /// The service as tonic routes to it.
@@ -130,6 +137,10 @@ impl Decoder for DecoderService {
 
     async fn status(&self, _: Call<v1::GetStatusRequest>) -> Answer<v1::EngineStatus> {
         answer(self.loaded().map(|(_, engine)| engine.status()))
+    }
+
+    async fn get_activity(&self, _: Call<v1::GetActivityRequest>) -> Answer<v1::Activity> {
+        Ok(Response::new(self.0.meter.read()))
     }
 }
 

@@ -15,6 +15,7 @@ use tonic_health::server::HealthReporter;
 use crate::embeddings::EncoderClient;
 use crate::engine::{Setup, Started};
 use crate::lessor::{self, LeaseService};
+use crate::meter::Meter;
 use crate::service::DecoderService;
 use crate::{Config, Error};
 
@@ -26,13 +27,14 @@ pub async fn serve(config: Config, shutdown: CancellationToken) -> Result<(), Er
     let listener = config.sockets.listen(Socket::Decoder)?;
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_service_status("", ServingStatus::NotServing).await;
-    let decoder = DecoderService::new(config.text.clone());
+    let meter = Arc::new(Meter::new(config.memory.clone()));
+    let decoder = DecoderService::new(config.text.clone(), meter.clone());
     let lease = LeaseService::new(config.lease);
     let router =
         sublet_sockets::server().add_service(health_service).add_service(decoder.server()).add_service(lease.server());
     tokio::select! {
         served = router.serve_with_incoming(listener.incoming()) => Ok(served?),
-        Err(error) = run(config, &decoder, lease, &health) => Err(error),
+        Err(error) = run(config, &decoder, lease, meter, &health) => Err(error),
         () = shutdown.cancelled() => Ok(()),
     }
 }
@@ -41,6 +43,7 @@ async fn run(
     config: Config,
     decoder: &DecoderService,
     lease: LeaseService,
+    meter: Arc<Meter>,
     health: &HealthReporter,
 ) -> Result<Infallible, Error> {
     let (settings, arena_size) = (config.model.clone(), config.arena);
@@ -54,10 +57,11 @@ async fn run(
     };
     let (model, arena) = tokio::task::spawn_blocking(load).await.map_err(|_| Error::EngineEnded)??;
     let (sockets, shared_arena) = (config.sockets.clone(), arena.clone());
-    let setup =
-        Setup { config: config.clone(), model: model.clone(), arena, encoder: EncoderClient::new(&config.sockets) };
-    let Started { engine, draft_depth, thread } =
-        setup.start(move |engine| Ok(lessor::start(&sockets, shared_arena, move || engine.unpark(), &lease)?)).await?;
+    let encoder = EncoderClient::new(&config.sockets);
+    let setup = Setup { config: config.clone(), model: model.clone(), arena, encoder, meter: meter.clone() };
+    let Started { engine, draft_depth, thread } = setup
+        .start(move |engine| Ok(lessor::start(&sockets, shared_arena, move || engine.unpark(), &lease, meter)?))
+        .await?;
     announce_drafting(&config, &model, draft_depth);
     decoder.ready(model.clone(), engine.clone(), describe(&config, &model, draft_depth))?;
 

@@ -94,8 +94,9 @@ impl Worker {
         let stale = hold.filter(|hold| self.uploaded_to != Some(hold.attachment.lessee));
         cost.uploaded = stale.map_or(Bytes(0), |_| self.projector.needs().weights);
         let bytes = cost.uploaded.0.cast_signed();
-        let swap_in =
-            hold.map(|hold| info_span!("lease.swap_in", epoch = hold.epoch, bytes)).filter(|_| stale.is_some());
+        let swap_in = hold
+            .map(|hold| info_span!("lease.swap_in", epoch = hold.epoch.cast_signed(), bytes))
+            .filter(|_| stale.is_some());
         let span = info_span!("encode", bytes = field::Empty).entered();
         let rows = match stale.zip(swap_in) {
             None => self.projector.encode(picture, hold.map(|hold| &hold.attachment.arena))?,

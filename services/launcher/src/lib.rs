@@ -75,7 +75,8 @@ fn run(words: &[OsString]) -> Result<(), Error> {
         Some(Role::Plan) => print_plan(&Plan::make(&settings)?, json),
         Some(Role::Gateway) => serve(drain, async |stop| {
             tokio::spawn(services::heartbeat());
-            services::gateway(settings.gateway()?, stop).await
+            let restarts = supervisor::restarts::hear();
+            services::gateway(sublet_gateway::Config { restarts, ..settings.gateway()? }, stop).await
         }),
         Some(Role::Decoder) => serve(Duration::ZERO, async |stop| services::decoder(&settings, plan, stop).await),
         Some(Role::Encoder) => serve(Duration::ZERO, async |stop| services::encoder(&settings, plan, stop).await),

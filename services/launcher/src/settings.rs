@@ -59,6 +59,7 @@ impl Settings {
             model: self.model(&device::choice(plan.card.as_deref())?),
             sizes: plan.sizes,
             arena: plan.usage.arena,
+            memory: plan.memory_use(),
             engine: EngineConfig {
                 cache_ram: memory.cache_ram.map_or(defaults.cache_ram, |mib| limit(mib.0)),
                 checkpoints: memory.ctx_checkpoints.unwrap_or(defaults.checkpoints),

@@ -56,3 +56,16 @@ pub struct EngineStatus {
     /// The requests that wait for one.
     pub queued: u32,
 }
+
+/// Where the memory plan has put the device's memory.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct MemoryUse {
+    /// The GPU's name, or None for the CPU.
+    pub card: Option<String>,
+    /// What each owner holds. These add up to the plan's total.
+    pub owners: Vec<(&'static str, Bytes)>,
+    /// What each tenant needs of the arena.
+    pub tenants: Vec<(&'static str, Bytes)>,
+    /// What was free before the start.
+    pub available: Bytes,
+}

@@ -5,8 +5,10 @@ mod propagation;
 
 use std::io::{self, IsTerminal};
 
-pub use propagation::{follow_headers, server_span, traced};
-use tracing::Level;
+use opentelemetry::{Array, Value};
+pub use propagation::{TRACE_ID_HEADER, follow_headers, name_trace, server_span, traced};
+use tracing::{Level, Span};
+use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::filter::{FilterExt, LevelFilter, Targets, filter_fn};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{EnvFilter, fmt};
@@ -69,4 +71,9 @@ pub fn init(service: &str, level: LevelFilter) -> Result<Guard, Error> {
     });
     tracing_subscriber::registry().with(log).with(spans).try_init()?;
     Ok(Guard { _exporter: exporter })
+}
+
+/// Sets an attribute that is a list, which `tracing`'s own fields cannot be.
+pub fn record_list(span: &Span, name: &'static str, items: &[&'static str]) {
+    span.set_attribute(name, Value::Array(Array::String(items.iter().map(|&item| item.into()).collect())));
 }

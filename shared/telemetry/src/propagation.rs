@@ -2,10 +2,22 @@
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 use opentelemetry::propagation::{Extractor, Injector, TextMapPropagator};
+use opentelemetry::trace::TraceContextExt;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use tonic::metadata::MetadataMap;
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
+
+/// The header in which a reply names its trace.
+pub const TRACE_ID_HEADER: &str = "x-trace-id";
+
+/// Puts the id of `span`'s trace into a reply's `headers`, if that trace is exported.
+pub fn name_trace(span: &Span, headers: &mut HeaderMap) {
+    let context = span.context().span().span_context().clone();
+    if context.is_sampled() {
+        Outgoing(headers).set(TRACE_ID_HEADER, context.trace_id().to_string());
+    }
+}
 
 /// A gRPC request whose handler can continue the current span's trace.
 pub fn traced<T>(message: T) -> tonic::Request<T> {

@@ -22,7 +22,8 @@ pub async fn layer(request: Request, next: Next) -> Response {
         http.response.status_code = Empty,
     );
     sublet_telemetry::follow_headers(&span, request.headers());
-    let response = next.run(request).instrument(span.clone()).await;
+    let mut response = next.run(request).instrument(span.clone()).await;
+    sublet_telemetry::name_trace(&span, response.headers_mut());
     span.record("http.response.status_code", i64::from(response.status().as_u16()));
     if response.status().is_server_error() {
         span.record("otel.status_code", "error");

@@ -112,6 +112,7 @@ fn accept(
     draft: &[Token],
 ) -> (usize, Outcome) {
     task.timings.drafted += TokenCount::of(draft.len());
+    task.meter.draft(draft.len());
     let mut accepted = 0;
     loop {
         let sampled = match sample(&mut task.sampler, outputs, first_row + accepted) {
@@ -120,6 +121,9 @@ fn accept(
         };
         let foreseen = draft.get(accepted) == Some(&sampled.token);
         task.timings.drafts_accepted += TokenCount(foreseen.into());
+        if foreseen {
+            task.meter.accepted(accepted);
+        }
         if let Some(finish) = ending.emit(task, sampled) {
             return (accepted + 1, Some(Ok(finish)));
         }

@@ -26,6 +26,8 @@ use sublet_domain::{EngineStatus, Error, TokenCount};
 use task::Task;
 use tokio::sync::Semaphore;
 
+use crate::meter::Meter;
+
 /// A handle of the engine. Its thread ends when the last handle is dropped.
 #[derive(Clone)]
 pub struct Engine(Arc<Link>);
@@ -54,6 +56,7 @@ impl Drop for WakeOnDrop {
 struct Shared {
     status: Mutex<EngineStatus>,
     step_began: Mutex<Option<Instant>>,
+    meter: Arc<Meter>,
 }
 
 impl Shared {
@@ -62,6 +65,7 @@ impl Shared {
     }
 
     fn rest(&self) {
+        self.meter.arena(None);
         *self.step_began.lock().unwrap_or_else(PoisonError::into_inner) = None;
     }
 }
@@ -77,7 +81,7 @@ impl Engine {
         let place = link.places.clone().try_acquire_owned();
         let place = place.map_err(|_| Error::Busy(format!("{} requests are already waiting", link.queue_limit)))?;
         let (sender, events) = tokio::sync::mpsc::unbounded_channel();
-        let task = Task::new(job, link.row_width, place, sender);
+        let task = Task::new(job, link.row_width, place, sender, link.shared.meter.clone());
         match TokenCount::of(task.sequence.len()) {
             TokenCount(0) => return Err(Error::Invalid("the prompt is empty".into())),
             prompt if prompt >= link.context => return Err(Error::ContextExceeded { prompt, context: link.context }),

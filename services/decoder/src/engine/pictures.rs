@@ -13,6 +13,7 @@ use tracing::{Instrument, Span};
 
 use super::sequence::{Cell, Sequence};
 use crate::embeddings::EncoderClient;
+use crate::meter::Meter;
 
 /// Pictures are fetched up to this many cells ahead, which bounds the embeddings that a request holds.
 const CELLS_AHEAD: usize = 4096;
@@ -21,6 +22,7 @@ const CELLS_AHEAD: usize = 4096;
 pub struct Courier {
     pub encoder: EncoderClient,
     pub runtime: Handle,
+    pub meter: Arc<Meter>,
 }
 
 enum Fetch {
@@ -57,6 +59,7 @@ impl Pictures {
                     Err(TryRecvError::Closed) => return Err(Error::Unavailable("the decoder is stopping".into())),
                     Ok(embeddings) => {
                         let embeddings = embeddings?;
+                        courier.meter.picture(embeddings.cost);
                         self.cost = self.cost.into_iter().chain(embeddings.cost).reduce(|sum, cost| sum + cost);
                         *fetch = Fetch::Here(embeddings.values);
                     }

@@ -22,6 +22,7 @@ use super::{Engine, Link, Shared, WakeOnDrop};
 use crate::contexts::Contexts;
 use crate::embeddings::EncoderClient;
 use crate::lessor::{Lessor, Tenant};
+use crate::meter::Meter;
 use crate::{Config, Error};
 
 /// What the engine is made of.
@@ -30,6 +31,7 @@ pub(crate) struct Setup {
     pub model: Arc<Model>,
     pub arena: Arc<Arena>,
     pub encoder: EncoderClient,
+    pub meter: Arc<Meter>,
 }
 
 /// A running engine.
@@ -48,7 +50,8 @@ impl Setup {
     ) -> Result<Started, Error> {
         let (sizes, queue_limit, row_width) = (self.config.sizes, self.config.engine.queue, self.model.input_width());
         let status = EngineStatus { slots: vec![SlotStatus::default(); sizes.slots as usize], queued: 0 };
-        let shared = Arc::new(Shared { status: Mutex::new(status), step_began: Mutex::new(None) });
+        let shared =
+            Arc::new(Shared { status: Mutex::new(status), step_began: Mutex::new(None), meter: self.meter.clone() });
         let (arrivals, inbox) = mpsc::channel();
         let (report, reported) = oneshot::channel();
         let (runtime, for_worker) = (Handle::current(), shared.clone());
@@ -86,7 +89,7 @@ impl Setup {
         let mut worker = Worker {
             caches: Caches::new(target, mtp, slots, engine.checkpoints),
             lessor,
-            courier: Courier { encoder: self.encoder, runtime },
+            courier: Courier { encoder: self.encoder, runtime, meter: self.meter },
             limits: Limits { cells, rows: max_rows, rows_beside_replies: max_rows.min(beside_replies) },
             ending: Ending { vocabulary: Vocabulary::new(self.model.clone()), context: cells },
             slots: (0..slots).map(|_| Slot::idle(Sequence::default())).collect(),

@@ -1,5 +1,6 @@
 //! A job from its arrival to its end: its cells, its counts and its spans.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use sublet_domain::{Error, Finish, Progress, Timings, TokenCount};
@@ -11,6 +12,7 @@ use super::depth::Acceptance;
 use super::pictures::Pictures;
 use super::sequence::Sequence;
 use super::{Job, JobEvent, PromptPart};
+use crate::meter::Meter;
 use crate::sampling::{Sampled, Sampler};
 
 /// A job that the engine has taken.
@@ -29,17 +31,26 @@ pub struct Task {
     pub checkpoints_due: Vec<usize>,
     /// The request's span.
     pub span: Span,
+    pub meter: Arc<Meter>,
     /// `queue`, then `prefill`, then `decode`.
     phase: Span,
     place_in_queue: Option<OwnedSemaphorePermit>,
     prompt_length: usize,
     started: Instant,
     first_token: Option<Instant>,
+    /// Its last token, or its arrival.
+    waits_since: Instant,
     events: mpsc::UnboundedSender<JobEvent>,
 }
 
 impl Task {
-    pub fn new(job: Job, width: usize, place: OwnedSemaphorePermit, events: mpsc::UnboundedSender<JobEvent>) -> Self {
+    pub fn new(
+        job: Job,
+        width: usize,
+        place: OwnedSemaphorePermit,
+        events: mpsc::UnboundedSender<JobEvent>,
+        meter: Arc<Meter>,
+    ) -> Self {
         let sequence = Sequence::new(&job.prompt);
         let media = job.prompt.into_iter().filter_map(|part| match part {
             PromptPart::Media(media) => Some(media),
@@ -62,6 +73,8 @@ impl Task {
             place_in_queue: Some(place),
             started: Instant::now(),
             first_token: None,
+            waits_since: Instant::now(),
+            meter,
             events,
         }
     }
@@ -93,8 +106,15 @@ impl Task {
         self.started = now;
         self.timings.cached = TokenCount::of(cached);
         self.timings.read = TokenCount::of(self.prompt_length - cached);
-        self.phase =
-            info_span!(parent: &self.span, "prefill", slot, tokens.cached = cached, tokens.read = self.timings.read.0);
+        self.meter.found_in_cache(cached);
+        // OTLP has no unsigned numbers, and would get them as text.
+        self.phase = info_span!(
+            parent: &self.span,
+            "prefill",
+            slot = slot as i64,
+            tokens.cached = cached as i64,
+            tokens.read = i64::from(self.timings.read.0),
+        );
         self.send(JobEvent::Started { slot });
         self.report_progress(cached);
     }
@@ -115,6 +135,8 @@ impl Task {
     /// Adds a token to the reply, and says whether that reaches `max_tokens` or the end of the context.
     pub fn emit(&mut self, sampled: Sampled, context: usize) -> Option<Finish> {
         let now = Instant::now();
+        let wait = now - std::mem::replace(&mut self.waits_since, now);
+        self.meter.token(self.first_token.is_none(), wait, self.sequence.len() + 1);
         if self.first_token.is_none() {
             self.timings.prompt_time = now - self.started;
             self.phase =
@@ -133,9 +155,9 @@ impl Task {
 
     /// Tells the caller, if it is still there, how the job ended. Gives back the cells.
     pub fn end(self, outcome: Result<Finish, Error>) -> Sequence {
-        self.phase.record("tokens", self.timings.generated.0);
-        self.phase.record("draft.tokens", self.timings.drafted.0);
-        self.phase.record("draft.accepted", self.timings.drafts_accepted.0);
+        self.phase.record("tokens", i64::from(self.timings.generated.0));
+        self.phase.record("draft.tokens", i64::from(self.timings.drafted.0));
+        self.phase.record("draft.accepted", i64::from(self.timings.drafts_accepted.0));
         self.send(outcome.map_or_else(JobEvent::Failed, |finish| JobEvent::Finished { finish, timings: self.timings }));
         self.sequence
     }

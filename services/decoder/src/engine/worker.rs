@@ -122,8 +122,15 @@ impl Worker {
             self.publish_status();
             let started = Instant::now();
             match step.clone() {
-                Step::Decode => self.decode(),
-                Step::Read(slot, cells) => self.read(slot, cells),
+                Step::Decode => {
+                    self.count_pass(0);
+                    self.decode();
+                }
+                Step::Read(slot, cells) => {
+                    self.count_pass(cells.len());
+                    self.read(slot, cells);
+                    self.shared.meter.read_for(started.elapsed());
+                }
                 Step::Lend => {
                     // The lease has a deadline of its own.
                     self.shared.rest();
@@ -133,6 +140,10 @@ impl Worker {
             }
             turns.record(&step, started.elapsed(), replying);
         }
+    }
+
+    fn count_pass(&self, prompt_tokens: usize) {
+        self.shared.meter.pass(prompt_tokens, self.slots.iter().filter_map(Slot::task).count());
     }
 
     fn wait(&self) {

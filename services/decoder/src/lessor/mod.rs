@@ -14,6 +14,7 @@ use sublet_vram::Arena;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::desk::Desk;
+use crate::meter::{Holder, Meter};
 
 /// Set to `1`, it makes every change of tenant fill the arena with NaN.
 const POISON_VARIABLE: &str = "SUBLET_POISON_ARENA";
@@ -23,6 +24,7 @@ pub struct Lessor {
     desk: Arc<Desk>,
     arena: Arc<Arena>,
     poisons: bool,
+    meter: Arc<Meter>,
     _attachments: AbortOnDropHandle<()>,
 }
 
@@ -33,13 +35,14 @@ pub fn start(
     arena: Arc<Arena>,
     wake: impl Fn() + Send + Sync + 'static,
     service: &LeaseService,
+    meter: Arc<Meter>,
 ) -> Result<Lessor, sublet_sockets::Error> {
     let listener = sockets.listen(Socket::Arena)?;
     let desk = Arc::clone(&service.desk);
     desk.lock().wake = Some(Arc::new(wake));
     let attachments = tokio::spawn(attach::serve(listener, Arc::clone(&desk), Arc::clone(&arena)));
     let poisons = std::env::var_os(POISON_VARIABLE).is_some_and(|value| value == "1");
-    Ok(Lessor { desk, arena, poisons, _attachments: AbortOnDropHandle::new(attachments) })
+    Ok(Lessor { desk, arena, poisons, meter, _attachments: AbortOnDropHandle::new(attachments) })
 }
 
 impl Lessor {
@@ -55,17 +58,20 @@ impl Lessor {
         if !grant.intact {
             self.change_tenant();
         }
+        self.meter.arena(Some(Holder::Encoder));
         if answer.send(grant).is_err() {
             // The grant never left this process, so nobody acts on it.
             self.desk.release(grant.epoch);
         }
         self.desk.wait_for_return();
+        self.meter.arena(None);
         true
     }
 
     /// Notes that `tenant` is about to compute. If it is another than the last, that one must be idle.
     pub fn use_for(&mut self, tenant: Tenant) {
         let changed = self.desk.lock().lease.occupy(tenant).expect("the arena is only lent inside `lend_if_asked`");
+        self.meter.arena(Some(if tenant == Tenant::Drafter { Holder::Drafter } else { Holder::Target }));
         if changed {
             self.change_tenant();
         }

@@ -17,7 +17,7 @@ const WITHOUT_EFFECT: &str = "
     --op-offload --no-op-offload, -lzm --lazy-mode = LAZY_MODE, -sm --split-mode = SPLIT_MODE,
     --mtmd-batch-max-tokens = MTMD_BATCH_MAX_TOKENS, --tags = TAGS, --sse-ping-interval = SSE_PING_INTERVAL,
     --ui --webui --no-ui --no-webui UI, --no-ui-mcp-proxy --no-webui-mcp-proxy, -no-ag --no-agent,
-    --no-models-autoload, --prefill-assistant, --no-skip-chat-parsing, --metrics ENDPOINT_METRICS,
+    --no-models-autoload, --prefill-assistant, --no-skip-chat-parsing,
     --log-colors = LOG_COLORS, --log-prefix --no-log-prefix LOG_PREFIX, --no-log-jsonl,
     --log-timestamps --no-log-timestamps LOG_TIMESTAMPS,
     --spec-draft-p-min --draft-p-min = SPEC_DRAFT_P_MIN,

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use sublet_gateway::{Config, TlsFiles};
+use sublet_gateway::{Config, Restarts, TlsFiles};
 use sublet_sockets::Sockets;
+use tokio::sync::watch;
 
 use super::read_text;
 use super::values::Switch;
@@ -50,6 +51,9 @@ pub struct ServingFlags {
     /// Answer GET /slots
     #[arg(long, env = "LLAMA_ARG_ENDPOINT_SLOTS", switch("on"))]
     slots: bool,
+    /// Answer GET /metrics, for Prometheus
+    #[arg(long, env = "LLAMA_ARG_ENDPOINT_METRICS", switch("off"))]
+    metrics: bool,
     /// How many requests may wait for a slot; more get a 429
     #[arg(long, env = "SUBLET_MAX_QUEUE", value_name = "N", default_value = "256", value_parser = value_parser!(u32).range(1..=65_536))]
     pub max_queue: u32,
@@ -74,6 +78,8 @@ impl ServingFlags {
             media_path: self.media_path.clone(),
             allow_private_urls: self.media_allow_private_urls,
             slots_endpoint: self.slots,
+            metrics: self.metrics,
+            restarts: watch::channel(Restarts::new()).1,
             timeout: Duration::from_secs(self.timeout.into()),
             drain,
             sockets: sockets.clone(),

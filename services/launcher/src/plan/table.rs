@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use sublet_domain::Bytes;
+use sublet_domain::{Bytes, MemoryUse};
 
 use super::Plan;
+use super::usage::{Tenants, Usage};
 
 impl Plan {
     /// One line for the log.
@@ -20,6 +21,23 @@ impl Plan {
             self.free,
             self.usage.arena,
         )
+    }
+
+    /// For the metrics and the web page.
+    pub fn memory_use(&self) -> MemoryUse {
+        let Usage { weights, cache, draft_cache, arena, tenants, encoder, contexts, pools, total: _ } = self.usage;
+        let owners = vec![
+            ("weights", weights),
+            ("cache", cache),
+            ("draft_cache", draft_cache),
+            ("arena", arena),
+            ("encoder", encoder),
+            ("contexts", contexts),
+            ("pools", pools),
+        ];
+        let Tenants { target, drafter, encoder } = tenants;
+        let tenants = vec![("target", target), ("drafter", drafter), ("encoder", encoder)];
+        MemoryUse { card: self.card.clone(), owners, tenants, available: self.free }
     }
 
     fn device_name(&self) -> &str {

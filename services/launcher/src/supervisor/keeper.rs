@@ -5,13 +5,16 @@ use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
+use sublet_gateway::Restarts;
 use sublet_sockets::Socket;
 use tokio::process::{Child, Command};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::backoff::Backoff;
 use super::probe::Probe;
+use super::restarts;
 use super::vigil::{Answer, Vigil};
 use crate::Error;
 use crate::role::Role;
@@ -25,17 +28,20 @@ pub(super) struct Keeper<'a> {
     pub was_healthy: &'a CancellationToken,
     /// Asks it to stop.
     pub stop: &'a CancellationToken,
+    pub restarts: &'a watch::Sender<Restarts>,
 }
 
 impl Keeper<'_> {
     /// Returns when the service has been stopped, or has failed before it was ever healthy.
     pub async fn run(self, mut command: Command) -> Result<(), Error> {
         let role = self.role;
-        if role != Role::Gateway {
-            command.stdout(Stdio::inherit());
-        }
+        match role {
+            Role::Gateway => command.stdin(Stdio::piped()),
+            _ => command.stdout(Stdio::inherit()),
+        };
         let (mut backoff, mut is_first) = (Backoff::default(), true);
         loop {
+            self.restarts.send_modify(|counts| *counts.entry(role.to_string()).or_default() += u64::from(!is_first));
             let mut healthy_since = None;
             let ending = match command.spawn() {
                 Ok(child) => self.attend(child, &mut healthy_since).await,
@@ -62,6 +68,9 @@ impl Keeper<'_> {
     /// Stays with one process until it is gone. Tells why, unless it was asked to stop.
     async fn attend(&self, mut child: Child, healthy_since: &mut Option<Instant>) -> Option<Error> {
         let role = self.role;
+        if let Some(gateway) = child.stdin.take() {
+            tokio::spawn(restarts::tell(gateway, self.restarts.subscribe()));
+        }
         let probe = match (child.stdout.take(), role) {
             (Some(pipe), _) => Probe::Pipe(pipe),
             (None, Role::Encoder) => Probe::Health(self.settings.sockets.clone(), Socket::Encoder),

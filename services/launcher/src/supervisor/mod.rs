@@ -5,12 +5,15 @@
 mod backoff;
 mod keeper;
 mod probe;
+pub mod restarts;
 mod vigil;
 
 use std::ffi::OsString;
 
 use futures::future::try_join_all;
 use keeper::Keeper;
+use sublet_gateway::Restarts;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::Error;
@@ -24,7 +27,7 @@ use crate::signals::StopSignals;
 /// On an early return the children are dropped, which kills them.
 pub async fn run(settings: &Settings, words: &[OsString]) -> Result<(), Error> {
     let mut signals = StopSignals::listen()?;
-    let supervisor = Supervisor { settings, words };
+    let supervisor = Supervisor { settings, words, restarts: watch::Sender::default() };
     let (stop, drained) = (CancellationToken::new(), CancellationToken::new());
     let gateway_is_up = CancellationToken::new();
 
@@ -54,6 +57,7 @@ pub async fn run(settings: &Settings, words: &[OsString]) -> Result<(), Error> {
 struct Supervisor<'a> {
     settings: &'a Settings,
     words: &'a [OsString],
+    restarts: watch::Sender<Restarts>,
 }
 
 impl Supervisor<'_> {
@@ -92,7 +96,9 @@ impl Supervisor<'_> {
         was_healthy: &CancellationToken,
         stop: &CancellationToken,
     ) -> Result<(), Error> {
-        Keeper { role, settings: self.settings, was_healthy, stop }.run(self.command(role, plan)?).await
+        Keeper { role, settings: self.settings, was_healthy, stop, restarts: &self.restarts }
+            .run(self.command(role, plan)?)
+            .await
     }
 
     fn command(&self, role: Role, plan: Option<&Plan>) -> Result<tokio::process::Command, Error> {
