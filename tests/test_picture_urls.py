@@ -2,13 +2,15 @@
 
 import base64
 import contextlib
+import ssl
+import subprocess
 import textwrap
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from harness import same_result, text_part, user
+from harness import Server, same_result, text_part, user
 from harness.pictures import card, encode
 
 PNG = encode(card())
@@ -22,6 +24,8 @@ class Site(BaseHTTPRequestHandler):
         hops = int(rest[0]) if route == "hops" else 0
         self.send_response(302 if hops else 404 if route == "missing" else 200)
         self.send_header("Location", f"/hops/{hops - 1}")
+        if route not in ("endless", "slow"):
+            self.send_header("Content-Length", str(len(PNG)))
         self.end_headers()
         with contextlib.suppress(ConnectionError):
             while route == "endless":
@@ -31,14 +35,22 @@ class Site(BaseHTTPRequestHandler):
             self.wfile.write(PNG)
 
 
-@pytest.fixture
-def site():
+@contextlib.contextmanager
+def running_site(tls=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Site) as site:
+        if tls:
+            site.socket = tls.wrap_socket(site.socket, server_side=True)
         site.visits, site.closing = [], threading.Event()
         threading.Thread(target=site.serve_forever, args=[0.05], daemon=True).start()
         yield site
         site.closing.set()
         site.shutdown()
+
+
+@pytest.fixture
+def site():
+    with running_site() as site:
+        yield site
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +124,21 @@ def test_a_picture_is_fetched_through_up_to_five_redirects(permissive, site):
     assert "redirects more than 5 times" in refusal(permissive, f"http://127.0.0.1:{site.server_port}/hops/6")
 
 
+def test_https_is_fetched_only_from_a_host_that_a_trusted_certificate_names(small_flags, permissive, tmp_path):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=site -addext subjectAltName=DNS:localhost"
+    make += " -addext basicConstraints=critical,CA:FALSE"
+    subprocess.run([*make.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    trust = {"SSL_CERT_FILE": str(certificate)}
+    with running_site(tls) as site, Server(*small_flags, "--media-allow-private-urls", env=trust) as trusting:
+        assert "certificate" in refusal(permissive, f"https://localhost:{site.server_port}/card.png")
+        assert "certificate" in refusal(trusting, f"https://127.0.0.1:{site.server_port}/card.png")
+        assert site.visits == []
+        assert is_the_card(trusting, f"https://localhost:{site.server_port}/hops/1")
+
+
 @pytest.mark.parametrize(("path", "cause"), [("missing", "404"), ("endless", "32 MiB"), ("slow", "more than 10 s")])
 def test_a_fetch_that_goes_wrong_names_the_cause(permissive, site, path, cause):
     assert cause in refusal(permissive, f"http://127.0.0.1:{site.server_port}/{path}")
@@ -127,6 +154,7 @@ def test_the_pictures_of_all_prompts_share_one_limit_on_size(permissive, folder)
 
 def test_a_file_in_the_folder_is_read_by_a_relative_or_an_absolute_url(permissive, folder):
     assert is_the_card(permissive, "file://Fotos ü/card.png")
+    assert is_the_card(permissive, "file:///Fotos ü/card.png")
     assert is_the_card(permissive, (folder / "Fotos ü/card.png").as_uri())
 
 

@@ -159,6 +159,16 @@ def test_a_picture_of_any_shape_is_answered_within_the_token_limit(server, size)
     assert largest - 64 < ask(server, plain("red", size)).usage["prompt_tokens"] <= largest
 
 
+@pytest.mark.parametrize(
+    ("size", "scaled"),
+    [((640, 480), (288, 192)), ((200, 150), (192, 160)), ((272, 144), (256, 128)), ((70, 40), (128, 96))],
+    ids=["too large", "uneven", "halves round to even", "too small"],
+)
+def test_a_picture_is_stretched_as_by_qwen_s_own_processor_and_gets_no_black_bars(server, size, scaled):
+    picture = card().resize(size)
+    assert same_result(ask(server, picture), ask(server, picture.resize(scaled, Image.Resampling.BICUBIC)))
+
+
 def test_a_thickened_strip_keeps_its_colour(server):
     reply = ask(server, plain("red", (6000, 1)))
     assert same_result(reply, ask(server, plain("red", (6000, 30))))

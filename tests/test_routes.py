@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from harness import user, wait_until
+from harness import Server, user, wait_until
 from harness.chat import events
 from harness.pictures import card, encode
 
@@ -121,6 +121,17 @@ def test_slots_show_a_running_reply(server):
     wait_until(lambda: slots().status_code == 200, "the slot is free")
 
 
-def test_embeddings_get_a_501_from_a_server_that_makes_none(server):
-    response = server.post("/v1/embeddings", {"input": "Hello"})
-    assert (response.status_code, response.json()["error"]["type"]) == (501, "not_supported_error")
+def test_a_reply_past_its_time_limit_ends_with_its_next_line_break(server):
+    lines = {"prompt": "Go", "grammar": 'root ::= "x"{40} "\\n" "y"{10}', "temperature": 0}
+    hurried = server.post("/completion", lines | {"t_max_predict_ms": 1}).json()
+    assert (hurried["content"], hurried["stop_type"]) == ("x" * 40 + "\n", "limit")
+    calm = server.post("/completion", lines | {"t_max_predict_ms": 600_000}).json()
+    assert (calm["content"], calm["stop_type"]) == ("x" * 40 + "\n" + "y" * 10, "eos")
+
+
+def test_the_flags_give_several_hosts_and_stop_strings_that_a_request_can_replace(small_flags):
+    with Server(*small_flags, "--host", "127.0.0.1,127.0.0.2", "-r", "two", "-r", "four") as server:
+        count = {"prompt": "Go", "grammar": 'root ::= "one two three four"'}
+        assert server.post("/completion", count).json()["content"] == "one "
+        server.url = f"http://127.0.0.2:{server.port}"
+        assert server.post("/completion", count | {"stop": ["three"]}).json()["content"] == "one two "

@@ -87,3 +87,8 @@ def test_settings_that_leave_no_token_fail_their_own_request_alone(qwen):
     assert "no token" in refusal(qwen, "Hi", **nothing)
     assert "repeat_penalty" in refusal(qwen, "Hi", repeat_penalty=0)
     assert roll(qwen, repeat_last_n=2**31 - 1, presence_penalty=0.1, max_tokens=5).usage["completion_tokens"] == 5
+
+
+def test_ignore_eos_is_refused_beside_a_schema(qwen):
+    response = qwen.try_chat("Hi", ignore_eos=True, response_format={"type": "json_object"})
+    assert response.status_code == 400 and "ignore_eos" in response.text

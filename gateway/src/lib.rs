@@ -10,9 +10,11 @@ mod limits;
 mod net;
 mod pictures;
 
+use std::iter::repeat;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::join_all;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -27,18 +29,16 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 
 /// Serves both ports until `shutdown`, and then lets the replies under way finish for up to [`Config::drain`].
 pub async fn serve(config: Config, shutdown: CancellationToken) -> Result<(), Error> {
-    let http_port = Port::bind(&config, Protocol::Http).await?;
-    let grpc_port = Port::bind(&config, Protocol::Grpc).await?;
+    let http_ports = Port::bind_all(&config, Protocol::Http).await?;
+    let grpc_ports = Port::bind_all(&config, Protocol::Grpc).await?;
     let cut_off = CancellationToken::new();
     let backend = Arc::new(Backend::new(config, cut_off.clone())?);
     let (http_routes, grpc_routes) = (http::routes(&backend), grpc::routes(&backend, shutdown.clone())?);
-    announce(&backend.config, &http_port, &grpc_port);
+    http_ports.iter().zip(&grpc_ports).for_each(|(http, grpc)| announce(&backend.config, http, grpc));
 
     let connections = TaskTracker::new();
-    tokio::join!(
-        http_port.serve(http_routes, &connections, &shutdown),
-        grpc_port.serve(grpc_routes, &connections, &shutdown),
-    );
+    let ports = http_ports.into_iter().zip(repeat(http_routes)).chain(grpc_ports.into_iter().zip(repeat(grpc_routes)));
+    join_all(Vec::from_iter(ports.map(|(port, routes)| port.serve(routes, &connections, &shutdown)))).await;
     connections.close();
     if timeout(backend.config.drain, connections.wait()).await.is_err() {
         tracing::warn!("stopping with {} connections still open", connections.len());

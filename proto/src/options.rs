@@ -1,5 +1,7 @@
 //! How a request wants its reply made.
 
+use std::time::Duration;
+
 use serde_json::Value;
 use sublet_domain::{
     BiasTarget, Constraint, Error, LogitBias, Options, SamplerKind, SamplingChanges, Token, TokenCount,
@@ -14,6 +16,7 @@ impl From<Options> for v1::Options {
         Self {
             max_tokens: options.max_tokens.map(|count| count.0),
             sampling: Some(options.sampling.into()),
+            time_limit_ms: options.time_limit.map(|limit| u32::try_from(limit.as_millis()).unwrap_or(u32::MAX)),
             stop: options.stop,
             constraint: options.constraint.map(|constraint| match constraint {
                 Constraint::JsonSchema(schema) => options::Constraint::JsonSchema(schema.to_string()),
@@ -36,6 +39,7 @@ impl TryFrom<v1::Options> for Options {
         Ok(Self {
             sampling: options.sampling.unwrap_or_default().try_into()?,
             max_tokens: options.max_tokens.map(TokenCount),
+            time_limit: options.time_limit_ms.map(|ms| Duration::from_millis(ms.into())),
             stop: options.stop,
             constraint: match options.constraint {
                 Some(options::Constraint::JsonSchema(schema)) => {

@@ -57,10 +57,11 @@ prop_compose! {
         ]),
         (logprobs, post_sampling_probs, cache_prompt, slot, stream, report_progress, max_draft) in
             any::<(Option<u32>, bool, Option<bool>, Option<u32>, bool, bool, Option<u32>)>(),
+        time_limit in option::of(any::<u32>().prop_map(|ms| std::time::Duration::from_millis(ms.into()))),
     ) -> Options {
         Options {
             sampling, max_tokens, stop, constraint, logprobs, post_sampling_probs, cache_prompt, slot, stream,
-            report_progress, max_draft,
+            report_progress, max_draft, time_limit,
         }
     }
 }

@@ -43,8 +43,7 @@ def call(identity: str, arguments: str) -> Json:
 
 
 def conversations() -> dict[str, Json]:
-    # The two llama.cpp versions scale pictures differently, so these have sizes that need no scaling.
-    card, wide = pictures.card().resize((256, 192)), pictures.noise(1, (320, 96))
+    card, wide = pictures.card(), pictures.noise(1, (300, 100))
     system, question = message("system", "You are a painter."), message("user", "Paint the wall.")
     calls = [call("c1", '{"colour": "red", "coats": 2}'), call("c2", '{"coats": 1.5, "colour": "蓝\\n\\"色\\""}')]
     called = message("assistant", None, reasoning_content="Two walls.", tool_calls=calls)

@@ -9,6 +9,7 @@ mod span;
 use std::path::Path;
 
 use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use sublet_domain::{EngineStatus, Error, Media, ModelInfo, PromptEmbedding, RenderedPrompt, Request};
 use sublet_proto::v1::decoder_client::DecoderClient;
 use sublet_proto::{from_status, v1};
@@ -82,6 +83,14 @@ impl Backend {
             embedding.values.iter_mut().for_each(|value| *value = (f64::from(*value) / length) as f32);
         }
         Ok(embedding.into())
+    }
+
+    /// The vector of each request, in order.
+    pub async fn embed_each(&self, requests: Vec<Request<Picture>>) -> Result<Vec<PromptEmbedding>, Error> {
+        /// Keeps the decoder busy, and leaves its queue to others.
+        const AT_ONCE: usize = 4;
+        let embed = |request| async { self.embed(self.prepare(request).await?).await };
+        stream::iter(requests).map(embed).buffered(AT_ONCE).try_collect().await
     }
 
     pub async fn tokenize(&self, request: v1::TokenizeRequest) -> Result<v1::TokenizeResponse, Error> {

@@ -8,6 +8,7 @@ use super::options;
 use crate::pictures::Picture;
 
 /// A chat request being read.
+#[derive(Default)]
 pub struct Conversation {
     pub chat: Chat,
     pub options: Options,

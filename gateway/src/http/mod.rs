@@ -62,6 +62,8 @@ pub fn routes(backend: &Arc<Backend>) -> Router {
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .route("/completion", post(native::complete))
         .route("/completions", post(native::complete))
+        .route("/embedding", post(native::embed))
+        .route("/embeddings", post(native::embed))
         .route("/tokenize", post(native::tokenize))
         .route("/detokenize", post(native::detokenize))
         .route("/apply-template", post(native::apply_template))

@@ -1,5 +1,7 @@
 //! llama-server's generation fields, which every dialect takes beside its own.
 
+use std::time::Duration;
+
 use serde_json::{Map, Value, json};
 use sublet_domain::{
     BiasTarget, Chat, Constraint, Error, LogitBias, Options, Reasoning, ReasoningFormat, SamplerKind, SamplingChanges,
@@ -14,8 +16,14 @@ pub fn options(body: &Field) -> Result<Options, Error> {
     let length = body.first_of(&["n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens"])?;
     let stop = body.first_of(&["stop", "stop_sequences"])?;
     let stream = body.or_default("stream")?;
+    let (sampling, constraint) = (sampling(body)?, constraint(body)?);
+    if sampling.ignore_eos == Some(true) && constraint.is_some() {
+        return Err(Error::Invalid("ignore_eos cannot be used with a grammar or a schema, which must end".into()));
+    }
+    let time_limit = body.get::<Option<i64>>("t_max_predict_ms")?.filter(|&ms| ms > 0);
     Ok(Options {
-        sampling: sampling(body)?,
+        sampling,
+        time_limit: time_limit.map(|ms| Duration::from_millis(ms.unsigned_abs().min(u32::MAX.into()))),
         max_tokens: unless_minus_one(&length)?.map(TokenCount),
         stop: match stop.value {
             Value::Null => Vec::new(),
@@ -23,7 +31,7 @@ pub fn options(body: &Field) -> Result<Options, Error> {
             Value::Array(_) => stop.read()?,
             _ => return Err(stop.expected("a string or an array of strings")),
         },
-        constraint: constraint(body)?,
+        constraint,
         logprobs: body.get::<Option<u32>>("n_probs")?.filter(|&alternatives| alternatives > 0),
         post_sampling_probs: body.or_default("post_sampling_probs")?,
         cache_prompt: body.get("cache_prompt")?,

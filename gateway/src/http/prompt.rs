@@ -1,9 +1,11 @@
 //! Raw prompts in llama-server's forms: text, token ids, a mix, text with pictures, or a list of those.
 
 use serde_json::Value;
-use sublet_domain::{Error, Input, MEDIA_MARKER, Options, RawPart, Request, Token};
+use sublet_domain::{Error, Input, MEDIA_MARKER, Options, Part, RawPart, Request, Token};
 
+use super::conversation::Conversation;
 use super::field::Field;
+use super::openai;
 use crate::pictures::Picture;
 
 /// One request for each prompt in `field`, of which there may be `limit`.
@@ -21,6 +23,7 @@ pub fn requests(field: &Field, options: &Options, limit: usize) -> Result<Vec<Re
 
 fn request(prompt: &Field, options: &Options) -> Result<Request<Picture>, Error> {
     let (parts, media) = match prompt.value {
+        Value::Object(members) if members.contains_key("content") => from_content(&prompt.at("content")?)?,
         Value::Object(_) => with_pictures(prompt)?,
         _ => (parts(prompt)?, Vec::new()),
     };
@@ -43,6 +46,19 @@ fn parts(prompt: &Field) -> Result<Vec<RawPart>, Error> {
         }
     }
     Ok(parts)
+}
+
+/// The parts of a chat message, with no template around them.
+fn from_content(content: &Field) -> Result<(Vec<RawPart>, Vec<Picture>), Error> {
+    let (mut conversation, mut parts) = (Conversation::default(), Vec::new());
+    for item in content.read::<Vec<Field>>()? {
+        match (openai::content_part(&mut conversation, &item)?, parts.last_mut()) {
+            (Part::Text(text), Some(RawPart::Text(before))) => *before += &text,
+            (Part::Text(text), _) => parts.push(RawPart::Text(text)),
+            (Part::Media(index), _) => parts.push(RawPart::Media(index)),
+        }
+    }
+    Ok((parts, conversation.into_request().media))
 }
 
 fn with_pictures(prompt: &Field) -> Result<(Vec<RawPart>, Vec<Picture>), Error> {

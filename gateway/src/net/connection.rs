@@ -36,7 +36,8 @@ impl Connections {
     pub fn new(protocol: Protocol, tls: Option<TlsAcceptor>, stall_time: Duration) -> Self {
         let head_time = limits::HEAD_TIME.min(stall_time);
         let mut builder = Builder::new(TokioExecutor::new());
-        builder.http1().timer(TokioTimer::new()).header_read_timeout(head_time);
+        // llama-server writes its header names so, and some scripts look them up by exact spelling.
+        builder.http1().timer(TokioTimer::new()).header_read_timeout(head_time).title_case_headers(true);
         builder.http2().timer(TokioTimer::new()).keep_alive_interval(PING_INTERVAL).keep_alive_timeout(stall_time);
         let builder = match protocol {
             Protocol::Http => builder.http1_only(),

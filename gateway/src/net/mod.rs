@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use futures::future::try_join_all;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -37,16 +38,21 @@ pub struct Port {
 }
 
 impl Port {
-    pub async fn bind(config: &Config, protocol: Protocol) -> Result<Self, Error> {
+    /// One port on each of the hosts, which have commas between them.
+    pub async fn bind_all(config: &Config, protocol: Protocol) -> Result<Vec<Self>, Error> {
+        try_join_all(config.host.split(',').map(|host| Self::bind(config, host.trim(), protocol))).await
+    }
+
+    async fn bind(config: &Config, host: &str, protocol: Protocol) -> Result<Self, Error> {
         let (port, flag) = match protocol {
             Protocol::Http => (config.port, "--port"),
             Protocol::Grpc => (config.grpc_port, "--grpc-port"),
         };
         let failed = |cause: io::Error| match cause.kind() {
-            io::ErrorKind::AddrInUse => Error::PortInUse { host: config.host.clone(), port, flag },
-            _ => Error::Listen { host: config.host.clone(), port, cause },
+            io::ErrorKind::AddrInUse => Error::PortInUse { host: host.into(), port, flag },
+            _ => Error::Listen { host: host.into(), port, cause },
         };
-        let listener = TcpListener::bind((config.host.trim_matches(['[', ']']), port)).await.map_err(failed)?;
+        let listener = TcpListener::bind((host.trim_matches(['[', ']']), port)).await.map_err(failed)?;
         let address = listener.local_addr().map_err(failed)?;
         let tls = config.tls.as_ref().map(|files| tls::acceptor(files, protocol)).transpose()?;
         Ok(Self { listener, address, connections: Arc::new(Connections::new(protocol, tls, config.timeout)) })

@@ -22,7 +22,12 @@ impl Folder {
     /// Reads `reference`, which is percent-encoded, and absolute or relative to the folder.
     pub async fn read(&self, reference: &str) -> Result<Bytes, String> {
         // One message for all, so that a caller learns nothing about files outside.
-        let (path, size) = self.find(reference).await.ok_or("there is no such file under --media-path")?;
+        let found = match self.find(reference).await {
+            // llama-server takes every path from the folder, also one that begins with a slash.
+            None => self.find(reference.trim_start_matches('/')).await,
+            found => found,
+        };
+        let (path, size) = found.ok_or("there is no such file under --media-path")?;
         if size > limits::FETCHED_PICTURE_BYTES as u64 {
             return Err(too_large());
         }

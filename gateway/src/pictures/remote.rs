@@ -101,3 +101,32 @@ fn root_cause(error: reqwest::Error) -> String {
     let error = error.without_url();
     std::iter::successors(Some(&error as &dyn Error), |&error| error.source()).last().unwrap_or(&error).to_string()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::ErrorKind;
+    use std::net::TcpListener;
+
+    use axum::Router;
+    use axum::response::Redirect;
+
+    use super::*;
+
+    /// No public host is at hand, so the guarded client is pointed at loopback, which `download` would never do.
+    #[tokio::test]
+    async fn a_redirect_to_a_local_address_is_not_followed() {
+        let inner = TcpListener::bind("127.0.0.1:0").unwrap();
+        inner.set_nonblocking(true).unwrap();
+        for host in ["127.0.0.1", "localhost", "0x7f.1", "[::ffff:127.0.0.1]"] {
+            let target = format!("http://{host}:{}/", inner.local_addr().unwrap().port());
+            let outer = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let url = format!("http://{}/", outer.local_addr().unwrap());
+            let site = Router::new().fallback(async move || Redirect::temporary(&target));
+            tokio::spawn(axum::serve(outer, site).into_future());
+
+            let refusal = client(false).unwrap().get(url).send().await.unwrap_err();
+            assert_eq!(root_cause(refusal), PRIVATE, "{host}");
+            assert_eq!(inner.accept().unwrap_err().kind(), ErrorKind::WouldBlock, "{host}");
+        }
+    }
+}

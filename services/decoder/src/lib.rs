@@ -15,7 +15,8 @@ mod service;
 mod start;
 
 pub use config::{Config, EngineConfig, ModelConfig, Sizes};
+pub use engine::Pooling;
 pub use error::Error;
 pub use footprint::{Footprint, Planner};
-pub use prompt::TextConfig;
+pub use prompt::{Embeddings, TextConfig};
 pub use start::serve;

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use sublet_domain::{Error, Event, Media, ModelInfo, Request, Token};
+use sublet_domain::{Error, Event, Media, ModelInfo, PromptEmbedding, Request, Token};
 use sublet_llama::Model;
 use sublet_proto::v1::decoder_server::{Decoder, DecoderServer};
 use sublet_proto::{to_status, v1};
@@ -14,7 +14,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status};
 use tracing::{Instrument, info_span};
 
-use crate::engine::Engine;
+use crate::engine::{Engine, pooled};
 use crate::meter::Meter;
 use crate::prompt::{self, Prompter, TextConfig};
 use crate::reply;
@@ -95,6 +95,13 @@ impl DecoderService {
         tokio::spawn(relay.instrument(span));
         Ok(receiver)
     }
+
+    async fn embedding(&self, request: v1::PreparedRequest) -> Result<PromptEmbedding, Error> {
+        let (request, span) = (request.try_into()?, info_span!("embed"));
+        let job = self.work(move |prompter| prompter.prepare_embedding(&request, span)).await?;
+        let tokens = prompt::length(&job.prompt);
+        Ok(PromptEmbedding { values: pooled(self.loaded()?.1.submit(job)?).await?, tokens })
+    }
 }
 
 #[tonic::async_trait]
@@ -110,8 +117,8 @@ impl Decoder for DecoderService {
         answer(self.work(|prompter| prompter.render(&call.into_inner().try_into()?)).await)
     }
 
-    async fn embed(&self, _: Call<v1::PreparedRequest>) -> Answer<v1::Embedding> {
-        Err(to_status(Error::Unsupported("this server makes no embeddings".into())))
+    async fn embed(&self, call: Call<v1::PreparedRequest>) -> Answer<v1::Embedding> {
+        answer(self.embedding(call.into_inner()).await)
     }
 
     async fn tokenize(&self, call: Call<v1::TokenizeRequest>) -> Answer<v1::TokenizeResponse> {

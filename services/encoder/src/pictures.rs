@@ -3,7 +3,7 @@
 use std::num::NonZero;
 use std::sync::Arc;
 
-use image::RgbImage;
+use image::{RgbImage, imageops};
 use sublet_domain::{Bytes, Error, MediaId, Segment, TokenCount};
 use sublet_llama::{Picture, PictureSize, Preprocessor, Projector};
 use tokio::sync::Semaphore;
@@ -102,8 +102,14 @@ impl Pictures {
             let shrink = |side: u32| (side * 15 / 16).max(1);
             size = thickened(shrink(size.width), shrink(size.height));
         }
-        let fits = size == size_of_picture(&pixels);
-        Ok(if fits { pixels } else { image::imageops::thumbnail(&pixels, size.width, size.height) })
+        if size != size_of_picture(&pixels) {
+            return Ok(imageops::thumbnail(&pixels, size.width, size.height));
+        }
+        Ok(match self.preprocessor.corrected_size(size) {
+            // This is the filter that Pillow calls bicubic.
+            Some(size) => imageops::resize(&pixels, size.width, size.height, imageops::FilterType::CatmullRom),
+            None => pixels,
+        })
     }
 
     async fn off_thread<T: Send + 'static>(

@@ -71,7 +71,7 @@ impl Settings {
                 silence: Duration::from_secs(process.lease_timeout.into()),
                 ..Default::default()
             },
-            text: chat.config(sampling.changes())?,
+            text: chat.config(sampling.changes(), self.flags.embedding.config())?,
         })
     }
 

@@ -1,5 +1,7 @@
 //! The one request that every dialect is translated to.
 
+use std::time::Duration;
+
 use serde_json::Value;
 
 use crate::{Chat, MediaFile, SamplingChanges, Token, TokenCount};
@@ -42,6 +44,8 @@ pub struct Options {
     pub sampling: SamplingChanges,
     /// The longest reply. With zero, the prompt is only read into the cache.
     pub max_tokens: Option<TokenCount>,
+    /// Once the reply has been growing for this long, it ends with its next line break.
+    pub time_limit: Option<Duration>,
     /// Texts that end the content, and are not part of it.
     pub stop: Vec<String>,
     /// The form that the content must have.

@@ -73,7 +73,8 @@ void Lane::place(ggml_tensor * tensor, const char * name, int layer) const {
 void Lane::trim(ggml_cgraph * graph) {
     shortlist = {};
     logits = shape.outputs > 0 && !shape.embeddings ? result.get_logits() : nullptr;
-    states = shape.embeddings ? result.get_embd() : shape.hidden ? result.get_h_nextn() : nullptr;
+    // The context never pools, so the pooled states are those of each row, after any last dense layers.
+    states = shape.embeddings ? result.get_embd_pooled() : shape.hidden ? result.get_h_nextn() : nullptr;
     if ((shape.embeddings || shape.hidden) && !states) {
         throw std::runtime_error("the model's graph does not give its hidden states");
     }

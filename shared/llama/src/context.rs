@@ -189,6 +189,14 @@ impl Context {
         unsafe { sys::sublet_runner_mixes(self.runner.as_ptr()) }
     }
 
+    /// Whether a prompt can be read in several passes and continued. An encoder such as BERT's has no cache for that.
+    pub fn is_causal(&self) -> bool {
+        let key = self.model.metadata("general.architecture").unwrap_or_default() + ".attention.causal";
+        // SAFETY: the context is alive.
+        let has_cache = !unsafe { sys::llama_get_memory(self.raw.as_ptr()) }.is_null();
+        has_cache && self.model.metadata(&key).is_none_or(|causal| causal != "false")
+    }
+
     /// Whether rejected drafts can be taken back. Some recurrent architectures keep no earlier states.
     pub fn rolls_back(&self) -> bool {
         // SAFETY: the context is alive.

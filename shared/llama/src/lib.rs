@@ -12,6 +12,7 @@ mod preprocess;
 mod process;
 mod projector;
 mod sampler;
+mod scaling;
 mod staging;
 mod state;
 mod vocabulary;

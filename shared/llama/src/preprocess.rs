@@ -35,6 +35,11 @@ impl Preprocessor {
         self.cut(size, std::ptr::null())?.chunks().map(|chunk| self.segment(chunk)).collect()
     }
 
+    /// The size to scale a picture to beforehand, if mtmd would give it another than the model's own processor does.
+    pub fn corrected_size(&self, size: PictureSize) -> Option<PictureSize> {
+        self.0.rounding?.correction(size)
+    }
+
     /// Scales and cuts a picture given as rows of packed RGB bytes.
     pub fn prepare(&self, size: PictureSize, rgb: &[u8]) -> Result<Picture> {
         assert_eq!(rgb.len(), size.width as usize * size.height as usize * 3, "the pixels do not match the size");

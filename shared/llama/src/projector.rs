@@ -10,6 +10,7 @@ use sublet_vram::{Arena, Device};
 
 use crate::backend::c_path;
 use crate::placement::Placement;
+use crate::scaling::{self, EvenRounding};
 use crate::{Backend, Error, Model, Picture, Preprocessor, Result};
 
 /// How an mmproj is loaded.
@@ -47,6 +48,7 @@ pub struct ProjectorNeeds {
 pub(crate) struct Loaded {
     raw: NonNull<sys::sublet_projector>,
     model: Arc<Model>,
+    pub(crate) rounding: Option<EvenRounding>,
 }
 
 // SAFETY: mtmd lets any thread preprocess at any time, and only the one `Projector` encodes, through `&mut self`.
@@ -90,7 +92,10 @@ impl Projector {
         // SAFETY: the path is terminated, and the model is kept for as long as the projector.
         let raw = unsafe { sys::sublet_projector_load(path.as_ptr(), model.as_ptr(), params(backend, settings)) };
         let raw = NonNull::new(raw).ok_or_else(|| load_error(settings))?;
-        let mut projector = Self { loaded: Arc::new(Loaded { raw, model }), placement, needs: Default::default() };
+        // SAFETY: the projector has loaded with a vision encoder, and is not shared yet.
+        let rounding = unsafe { scaling::follow_reference(sys::sublet_projector_context(raw.as_ptr())) };
+        let loaded = Arc::new(Loaded { raw, model, rounding });
+        let mut projector = Self { loaded, placement, needs: Default::default() };
         projector.needs = projector.rehearse_largest_picture()?;
         Ok(projector)
     }

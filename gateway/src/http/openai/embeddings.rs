@@ -5,7 +5,6 @@ use axum::extract::State;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 use sublet_domain::{Error, Options, Request};
 
@@ -13,9 +12,6 @@ use crate::http::field::Field;
 use crate::http::{Answer, Shared, body, prompt};
 use crate::limits;
 use crate::pictures::Picture;
-
-/// Keeps the decoder busy, and leaves its queue to others.
-const INPUTS_AT_ONCE: usize = 4;
 
 type Encoding = fn(&[f32]) -> Value;
 
@@ -26,14 +22,16 @@ fn read(body: &Field) -> Result<(Vec<Request<Picture>>, Encoding), Error> {
         Some("base64") => |values| STANDARD.encode(Vec::from_iter(values.iter().flat_map(|v| v.to_le_bytes()))).into(),
         Some(_) => return Err(format.expected("float or base64")),
     };
-    let input = body.first_of(&["content", "input"])?;
-    Ok((prompt::requests(&input, &Options::default(), limits::EMBEDDING_INPUTS)?, encoding))
+    Ok((inputs(body)?, encoding))
+}
+
+pub fn inputs(body: &Field) -> Result<Vec<Request<Picture>>, Error> {
+    prompt::requests(&body.first_of(&["content", "input"])?, &Options::default(), limits::EMBEDDING_INPUTS)
 }
 
 pub async fn embed(State(backend): Shared, body: Bytes) -> Answer<Json<Value>> {
     let (requests, encoding) = body::read(body, read).await?;
-    let embed = |request| async { backend.embed(backend.prepare(request).await?).await };
-    let embeddings: Vec<_> = stream::iter(requests).map(embed).buffered(INPUTS_AT_ONCE).try_collect().await?;
+    let embeddings = backend.embed_each(requests).await?;
     let tokens: u64 = embeddings.iter().map(|embedding| u64::from(embedding.tokens.0)).sum();
     let data = embeddings.iter().enumerate();
     let data =

@@ -45,7 +45,7 @@ fn message(conversation: &mut Conversation, message: &Field) -> Result<Message, 
     })
 }
 
-fn part(conversation: &mut Conversation, part: &Field) -> Result<Part, Error> {
+pub fn part(conversation: &mut Conversation, part: &Field) -> Result<Part, Error> {
     let kind = part.at("type")?;
     match kind.read()? {
         key @ ("text" | "refusal") => part.get(key).map(Part::Text),

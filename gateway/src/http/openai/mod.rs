@@ -12,8 +12,8 @@ use sublet_domain::{Error, Finish, Options, Summary, Timings};
 
 pub use self::chat::{chat, count_tokens};
 pub use self::completions::complete;
-pub use self::embeddings::embed;
-pub use self::messages::request as chat_request;
+pub use self::embeddings::{embed, inputs as embedding_inputs};
+pub use self::messages::{part as content_part, request as chat_request};
 use super::field::Field;
 use super::report::{self, Scores};
 

@@ -74,7 +74,7 @@ impl Worker {
     }
 
     fn offer(&self, task: &Task, cached: &Sequence, bookmarks: &Bookmarks) -> Offer {
-        if !task.cache_prompt && !task.has_started() {
+        if task.pool.is_some() || !task.cache_prompt && !task.has_started() {
             return Offer::default();
         }
         // The last cell is always read, for its logits.
@@ -187,8 +187,7 @@ impl Worker {
                 Slot::Busy { since, .. } => Some((*since, index)),
                 Slot::Idle { .. } => None,
             });
-            let Some((slot, task)) = running.max().and_then(|(_, slot)| Some((slot, self.slots[slot].take_task()?)))
-            else {
+            let Some((slot, task)) = running.max().and_then(|(_, slot)| Some((slot, self.take_task(slot)?))) else {
                 return;
             };
             self.keep_cached(slot, task.sequence.clone());

@@ -1,10 +1,12 @@
 //! What the engine is asked to do, and what it reports. The engine sees tokens and never text.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use sublet_domain::{Error, Finish, Media, Progress, Timings, Token, TokenCount};
 use tokio::sync::mpsc;
 
+use super::Pooling;
 use crate::sampling::{Sampled, Sampler};
 
 /// A piece of a tokenized prompt.
@@ -24,12 +26,16 @@ pub struct Job {
     pub sampler: Sampler,
     /// The longest reply. Without it, the context is the limit.
     pub max_tokens: Option<TokenCount>,
+    /// After this much generating, the reply ends with its next line break.
+    pub time_limit: Option<Duration>,
     /// Whether cached prefixes may be used.
     pub cache_prompt: bool,
     /// The slot to run in, or any.
     pub slot: Option<usize>,
     /// The longest draft, if less than the server's ceiling.
     pub max_draft: Option<usize>,
+    /// If set, the job gives the prompt's vector in place of a reply.
+    pub pooling: Option<Pooling>,
     /// The parent of the engine's spans.
     pub span: tracing::Span,
 }
@@ -51,6 +57,8 @@ pub enum JobEvent {
         /// The counts and times up to this token, so that a reply that is cut here counts nothing later.
         timings: Timings,
     },
+    /// The vector of a job that pools.
+    Embedding(Vec<f32>),
     /// The end: `EndOfTurn`, `MaxTokens` or `ContextFull`.
     Finished {
         /// Why.

@@ -9,6 +9,7 @@ mod logits;
 mod mtp;
 mod parking;
 mod pictures;
+mod pooling;
 mod read;
 mod schedule;
 mod sequence;
@@ -21,6 +22,8 @@ use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 pub use job::{Job, JobEvent, JobEvents, PromptPart};
+use pooling::OnePass;
+pub use pooling::{Pooling, pooled};
 pub(crate) use setup::{Setup, Started};
 use sublet_domain::{EngineStatus, Error, TokenCount};
 use task::Task;
@@ -38,6 +41,7 @@ struct Link {
     places: Arc<Semaphore>,
     queue_limit: usize,
     context: TokenCount,
+    one_pass: Option<OnePass>,
     row_width: usize,
     shared: Arc<Shared>,
     /// Declared after `arrivals`, so that the thread wakes to find the channel closed.
@@ -82,9 +86,13 @@ impl Engine {
         let place = place.map_err(|_| Error::Busy(format!("{} requests are already waiting", link.queue_limit)))?;
         let (sender, events) = tokio::sync::mpsc::unbounded_channel();
         let task = Task::new(job, link.row_width, place, sender, link.shared.meter.clone());
+        link.one_pass.map_or(Ok(()), |limit| limit.check(&task))?;
+        let room_for_reply = TokenCount(task.pool.is_none().into());
         match TokenCount::of(task.sequence.len()) {
             TokenCount(0) => return Err(Error::Invalid("the prompt is empty".into())),
-            prompt if prompt >= link.context => return Err(Error::ContextExceeded { prompt, context: link.context }),
+            prompt if prompt + room_for_reply > link.context => {
+                return Err(Error::ContextExceeded { prompt, context: link.context });
+            }
             _ => {}
         }
         link.arrivals.send(task).map_err(|_| Error::Unavailable("the decoder is stopping".into()))?;

@@ -45,6 +45,9 @@ impl Worker {
     /// Gives the task's outcome if it has ended. An error of its own means that the slot's caches cannot be trusted.
     fn read_chunk(&mut self, slot: usize, cells: Range<usize>) -> Result<Option<Result<Finish, Error>>, Error> {
         let Some(task) = self.slots[slot].task_mut() else { return Ok(None) };
+        if task.pool.is_some() {
+            return self.pool_chunk(slot, cells);
+        }
         let is_last = cells.end == task.sequence.len();
         let samples = is_last && task.max_tokens != Some(TokenCount(0));
         self.batch.clear();

@@ -16,6 +16,7 @@ use super::logits::SHORTLIST;
 use super::mtp::Mtp;
 use super::parking::Parking;
 use super::pictures::Courier;
+use super::pooling::OnePass;
 use super::sequence::Sequence;
 use super::worker::{Ending, Limits, Slot, Worker};
 use super::{Engine, Link, Shared, WakeOnDrop};
@@ -61,17 +62,19 @@ impl Setup {
             let _in_runtime = runtime.enter();
             match lessor(std::thread::current()).and_then(|lessor| self.worker(lessor, runtime.clone(), for_worker)) {
                 Ok(worker) => {
-                    let _ = report.send(Ok(if worker.caches.mtp.is_some() { sizes.draft_depth } else { 0 }));
+                    let draft_depth = if worker.caches.mtp.is_some() { sizes.draft_depth } else { 0 };
+                    let _ = report.send(Ok((draft_depth, worker.one_pass())));
                     worker.run(&inbox);
                 }
                 Err(error) => drop(report.send(Err(error))),
             }
         };
         let thread = std::thread::Builder::new().name("engine".into()).spawn(work).map_err(Error::Thread)?;
-        let draft_depth = reported.await.map_err(|_| Error::EngineEnded)??;
+        let (draft_depth, one_pass) = reported.await.map_err(|_| Error::EngineEnded)??;
         let places = Arc::new(Semaphore::new(queue_limit));
         let wake = WakeOnDrop(thread.thread().clone());
-        let link = Link { arrivals, places, queue_limit, context: sizes.context, row_width, shared, thread: wake };
+        let link =
+            Link { arrivals, places, queue_limit, context: sizes.context, one_pass, row_width, shared, thread: wake };
         Ok(Started { engine: Engine(Arc::new(link)), draft_depth, thread })
     }
 
@@ -113,14 +116,15 @@ impl Worker {
     /// the first request nor fail it.
     fn warm_up(&mut self) -> Result<(), Error> {
         let vocabulary = self.caches.target.model().vocabulary_size();
-        for rows in [self.limits.rows, 1] {
+        let one_pass = self.one_pass();
+        for rows in [one_pass.map_or(self.limits.rows, OnePass::most_rows), 1] {
             self.batch.clear();
             for row in 0..rows {
                 self.batch.push(0, Row::Token(Token((row % vocabulary) as i32), Position(row as i32)), row + 1 == rows);
             }
             self.lessor.use_for(Tenant::Target);
             let wanted = Wanted { shortlist: SHORTLIST, hidden: self.caches.mtp.is_some(), ..Wanted::default() };
-            self.caches.target.run(&mut self.batch, wanted)?;
+            self.caches.target.run(&mut self.batch, Wanted { embeddings: one_pass.is_some(), ..wanted })?;
             self.caches.clear(0);
         }
         Ok(())

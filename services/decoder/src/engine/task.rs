@@ -1,7 +1,7 @@
 //! A job from its arrival to its end: its cells, its counts and its spans.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use sublet_domain::{Error, Finish, Progress, Timings, TokenCount};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
@@ -10,6 +10,7 @@ use tracing::{Span, info_span};
 
 use super::depth::Acceptance;
 use super::pictures::Pictures;
+use super::pooling::Pool;
 use super::sequence::Sequence;
 use super::{Job, JobEvent, PromptPart};
 use crate::meter::Meter;
@@ -21,9 +22,12 @@ pub struct Task {
     pub sequence: Sequence,
     pub pictures: Pictures,
     pub sampler: Sampler,
+    /// Set if it makes an embedding.
+    pub pool: Option<Pool>,
     pub acceptance: Acceptance,
     pub timings: Timings,
     pub max_tokens: Option<TokenCount>,
+    pub time_limit: Option<Duration>,
     pub max_draft: usize,
     pub cache_prompt: bool,
     pub wanted_slot: Option<usize>,
@@ -61,9 +65,11 @@ impl Task {
             sequence,
             pictures: Pictures::new(media, width),
             sampler: job.sampler,
+            pool: job.pooling.map(Pool::new),
             acceptance: Acceptance::default(),
             timings: Timings::default(),
             max_tokens: job.max_tokens,
+            time_limit: job.time_limit,
             max_draft: job.max_draft.unwrap_or(usize::MAX),
             cache_prompt: job.cache_prompt,
             wanted_slot: job.slot,
@@ -79,7 +85,7 @@ impl Task {
         }
     }
 
-    fn send(&self, event: JobEvent) {
+    pub fn send(&self, event: JobEvent) {
         // If the caller has left, the next step notices.
         let _ = self.events.send(event);
     }

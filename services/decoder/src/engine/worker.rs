@@ -42,8 +42,10 @@ impl Ending {
     /// Adds a token to a reply, and says whether it is the last.
     pub fn emit(&self, task: &mut Task, sampled: Sampled) -> Option<Finish> {
         let ends_turn = self.vocabulary.is_end_of_generation(sampled.token);
+        let ends_line = self.vocabulary.piece(sampled.token).contains(&b'\n');
         let limit = task.emit(sampled, self.context);
-        ends_turn.then_some(Finish::EndOfTurn).or(limit)
+        let overdue = ends_line && task.time_limit.is_some_and(|limit| task.timings.generation_time > limit);
+        ends_turn.then_some(Finish::EndOfTurn).or(limit).or(overdue.then_some(Finish::MaxTokens))
     }
 }
 
@@ -176,7 +178,7 @@ impl Worker {
 
     /// Ends a slot's task, and keeps its cache for the next.
     pub fn finish(&mut self, slot: usize, outcome: Result<Finish, Error>) {
-        if let Some(task) = self.slots[slot].take_task() {
+        if let Some(task) = self.take_task(slot) {
             self.last_acceptance = task.acceptance;
             let sequence = task.end(outcome);
             self.keep_cached(slot, sequence);

@@ -3,6 +3,8 @@
 use serde_json::{Map, Value};
 use sublet_domain::{Reasoning, SamplingChanges, TokenCount};
 
+use crate::engine::Pooling;
+
 /// The server's defaults for templates, thinking and sampling.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TextConfig {
@@ -22,8 +24,25 @@ pub struct TextConfig {
     pub sampling: SamplingChanges,
     /// The longest reply, unless a request says otherwise.
     pub max_tokens: Option<TokenCount>,
+    /// Texts that end the content, unless a request has its own.
+    pub stop: Vec<String>,
     /// Whether cached prefixes may be used, unless a request says otherwise.
     pub cache_prompt: bool,
+    /// Whether prompts may be embedded, and how.
+    pub embeddings: Embeddings,
+}
+
+/// What the server does when it is asked for an embedding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Embeddings {
+    /// It makes none.
+    Off,
+    /// It pools as the model's file says.
+    AsInFile,
+    /// It pools this way.
+    Pooled(Pooling),
+    /// It refuses, since there would be a vector for each token.
+    Unpooled,
 }
 
 impl Default for TextConfig {
@@ -37,7 +56,9 @@ impl Default for TextConfig {
             preserve_reasoning: None,
             sampling: SamplingChanges::default(),
             max_tokens: None,
+            stop: Vec::new(),
             cache_prompt: true,
+            embeddings: Embeddings::Off,
         }
     }
 }

@@ -19,13 +19,13 @@ use sublet_domain::{
 };
 use sublet_llama::{Model, Vocabulary};
 
-pub use self::config::TextConfig;
+pub use self::config::{Embeddings, TextConfig};
 use self::form::{Form, Turn};
 use self::shield::Piece;
 pub(crate) use self::shield::secret_word;
 pub(crate) use self::stack::on_stack;
 use self::template::Template;
-use crate::engine::{Job, PromptPart};
+use crate::engine::{Job, Pooling, PromptPart};
 use crate::reply::Reader;
 use crate::sampling::{Report, Sampler, model_defaults};
 
@@ -40,12 +40,15 @@ pub(crate) struct Prompter {
     template: Template,
     config: TextConfig,
     info: ModelInfo,
+    /// What the model's file asks for.
+    pooling: Option<Pooling>,
 }
 
 impl Prompter {
     /// Reads the model's vocabulary and template, and adds what they say to `info`.
     pub fn new(model: Arc<Model>, config: TextConfig, mut info: ModelInfo) -> Result<Self, Error> {
         info.sampling = Sampling::default().with(&model_defaults(&model)).with(&config.sampling);
+        let pooling = Pooling::of(&model);
         let vocabulary = Vocabulary::new(model);
         let template = on_stack(STACK, || Template::new(&vocabulary, &config))?;
         let text =
@@ -53,7 +56,7 @@ impl Prompter {
         (info.bos_token, info.eos_token) = (text(vocabulary.bos()), text(vocabulary.eos()));
         info.chat_template.clone_from(&template.facts.source);
         info.template_capabilities.clone_from(&template.facts.capabilities);
-        Ok(Self { vocabulary, template, config, info })
+        Ok(Self { vocabulary, template, config, info, pooling })
     }
 
     pub fn vocabulary(&self) -> &Vocabulary {
@@ -85,18 +88,50 @@ impl Prompter {
                 }),
             }
         }
-        let stops = options.stop.iter().cloned().chain(form.stops).collect();
+        let stops = if options.stop.is_empty() { &self.config.stop } else { &options.stop };
+        let stops = stops.iter().cloned().chain(form.stops).collect();
         let reader = Reader::new(form.spelling, form.parser, stops)?;
         let job = Job {
             prompt,
             sampler,
             max_tokens: options.max_tokens.or(self.config.max_tokens),
+            time_limit: options.time_limit,
             cache_prompt: options.cache_prompt.unwrap_or(self.config.cache_prompt),
             slot: options.slot.map(|slot| slot as usize),
             max_draft: options.max_draft.map(|tokens| tokens as usize),
+            pooling: None,
             span,
         };
         Ok((job, reader))
+    }
+
+    /// The job that makes the vector of `request`'s prompt.
+    pub fn prepare_embedding(&self, request: &Request<Media>, span: tracing::Span) -> Result<Job, Error> {
+        let pooling = match self.config.embeddings {
+            Embeddings::Off => return Err(Error::Unsupported("start the server with --embeddings for this".into())),
+            Embeddings::AsInFile => self.pooling,
+            Embeddings::Pooled(pooling) => Some(pooling),
+            Embeddings::Unpooled => None,
+        };
+        let advice =
+            "the pooling is none, which gives no single vector: start the server with --pooling mean, cls or last";
+        let pooling = Some(pooling.ok_or_else(|| invalid(advice))?);
+        let Input::Raw(parts) = &request.input else { return Err(invalid("only a raw prompt can be embedded")) };
+        let prompt = on_stack(STACK, || self.raw_prompt(parts, &request.media))?;
+        let guide = Form::raw(&self.vocabulary, None)?.guide;
+        let sampler = Sampler::new(&Sampling::default(), &self.vocabulary, self.info.context, guide, None)?;
+        let max_tokens = Some(TokenCount(0));
+        Ok(Job {
+            prompt,
+            sampler,
+            max_tokens,
+            time_limit: None,
+            cache_prompt: false,
+            slot: None,
+            max_draft: None,
+            pooling,
+            span,
+        })
     }
 
     /// The prompt of `request`, however long it is.

@@ -54,7 +54,7 @@ impl Relay<'_> {
                 Some(Some(JobEvent::Progress(progress))) if report_progress => {
                     self.send(Event::Progress(progress)).await
                 }
-                Some(Some(JobEvent::Progress(_))) => {}
+                Some(Some(JobEvent::Progress(_) | JobEvent::Embedding(_))) => {}
                 Some(Some(JobEvent::Token { sampled, timings })) => may_stop = reader.push(sampled, timings),
             }
             if may_stop || self.stream && self.next_parse() <= Instant::now() {

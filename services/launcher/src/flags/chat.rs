@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value};
-use sublet_decoder::TextConfig;
+use sublet_decoder::{Embeddings, TextConfig};
 use sublet_domain::{Reasoning, ReasoningFormat, SamplingChanges, TokenCount};
 
 use super::read_text;
@@ -17,6 +17,9 @@ pub struct ChatFlags {
     /// The longest reply; -1 is the end of the context
     #[arg(short, long, alias = "predict", env = "LLAMA_ARG_N_PREDICT", value_name = "N", default_value = "-1", value_parser = limit)]
     n_predict: Auto<u32>,
+    /// A text that ends a reply, unless the request has stop strings; may be repeated
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    reverse_prompt: Vec<String>,
     /// Run the chat template as Jinja
     #[arg(long, env = "LLAMA_ARG_JINJA", switch("on"))]
     jinja: bool,
@@ -61,7 +64,7 @@ enum Format {
 }
 
 impl ChatFlags {
-    pub fn config(&self, sampling: SamplingChanges) -> Result<TextConfig, Error> {
+    pub fn config(&self, sampling: SamplingChanges, embeddings: Embeddings) -> Result<TextConfig, Error> {
         let from_file = self.chat_template_file.as_deref().map(|path| read_text("--chat-template-file", path));
         Ok(TextConfig {
             chat_template: from_file.transpose()?.or_else(|| self.chat_template.clone()),
@@ -82,7 +85,9 @@ impl ChatFlags {
             preserve_reasoning: (!self.reasoning_preserve).then_some(false),
             sampling,
             max_tokens: self.n_predict.0.map(TokenCount),
+            stop: self.reverse_prompt.clone(),
             cache_prompt: self.cache_prompt,
+            embeddings,
         })
     }
 }

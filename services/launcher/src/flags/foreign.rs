@@ -69,7 +69,7 @@ const MISSING: &[(&str, &str)] = &[
     ),
     (
         "a request sets this for itself",
-        "-r --reverse-prompt =, --grammar =, --grammar-file =, -j --json-schema =, -jf --json-schema-file =,
+        "--grammar =, --grammar-file =, -j --json-schema =, -jf --json-schema-file =,
         --no-prefill-assistant",
     ),
     (
@@ -91,7 +91,7 @@ const MISSING: &[(&str, &str)] = &[
     (
         "leave it out",
         "--completion-bash, -sp --special, --spm-infill, --skip-chat-parsing SKIP_CHAT_PARSING, --props ENDPOINT_PROPS,
-        --embedding --embeddings EMBEDDINGS, --pooling = POOLING, --embd-normalize =, --rerank --reranking RERANKING,
+        --embd-normalize =, --rerank --reranking RERANKING,
         --sleep-idle-seconds =, --video-fps =, --video-timestamp-interval =, --video-ffmpeg-dir =, --tts-lang =,
         --tts-voice =, --reuse-port REUSE_PORT, --path = STATIC_PATH, --api-prefix = API_PREFIX,
         --cors-methods = CORS_METHODS, --cors-headers = CORS_HEADERS,

@@ -3,6 +3,7 @@
 mod chat;
 mod compute;
 mod drafting;
+mod embedding;
 mod foreign;
 mod memory;
 mod process;
@@ -92,6 +93,8 @@ pub struct Flags {
     pub chat: chat::ChatFlags,
     #[command(flatten)]
     pub sampling: sampling::SamplingFlags,
+    #[command(flatten)]
+    pub embedding: embedding::EmbeddingFlags,
     #[command(flatten)]
     pub process: process::ProcessFlags,
 }

@@ -15,7 +15,7 @@ use crate::Error;
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Serving")]
 pub struct ServingFlags {
-    /// The address to listen on
+    /// The addresses to listen on, with commas between
     #[arg(long, env = "LLAMA_ARG_HOST", default_value = "127.0.0.1")]
     host: String,
     /// The HTTP port
