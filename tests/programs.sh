@@ -10,3 +10,24 @@ install_servers() {
     [[ ! -d /run/systemd/system ]] || "${as_root[@]}" systemctl disable --now "$server"
   done
 }
+
+# Debian has no Jaeger. Without micromamba its one test is skipped, and pytest says so.
+install_jaeger() {
+  [[ ! -x .cache/conda/bin/jaeger-all-in-one ]] || return 0
+  if command -v micromamba >/dev/null; then
+    micromamba create --yes --quiet --prefix "$(realpath -m .cache/conda)" --channel conda-forge jaeger-all-in-one=1.31
+  else
+    echo "warning: Jaeger comes from conda-forge, and micromamba is not installed" >&2
+  fi
+}
+
+# Ubuntu's Chromium is a snap, which runs in no container, so there Playwright fetches its own.
+install_browser() {
+  if command -v chromium >/dev/null; then
+    return
+  elif grep -qx ID=debian /etc/os-release; then
+    install_packages chromium fonts-dejavu-core
+  else
+    playwright install --with-deps chromium
+  fi
+}

@@ -97,7 +97,7 @@ def test_grpc_takes_the_next_port_and_variables_yield_to_the_command_line(small)
 
 
 def test_flags_set_the_defaults_of_requests(small):
-    flags = "-c 512 -a mine,other --temp 0.25 --top_k 7 -n 3 -s -1 --no-slots --no-mmap --draft-max 2 -fa --no-webui"
+    flags = "-c 512 -a mine,other --temp 0.25 --top_k 7 -n 3 -s -1 --no-slots --no-mmap --draft-max 2 -fa --no-warmup"
     with Server("-m", small.model, *flags.split()) as server:
         defaults = server.get("/props").json()["default_generation_settings"]["params"]
         assert (defaults["temperature"], defaults["top_k"]) == (0.25, 7)
@@ -105,7 +105,7 @@ def test_flags_set_the_defaults_of_requests(small):
         assert (reply.body["model"], reply.usage["completion_tokens"]) == ("mine", 3)
         assert server.get("/slots").status_code == 501
         assert server.services().keys() == {"gateway", "decoder"}
-        assert server.log.count("no effect in Sublet: --no-webui") == 1
+        assert server.log.count("no effect in Sublet: --no-warmup") == 1
 
 
 def refusal(*flags, env=None):

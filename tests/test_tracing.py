@@ -12,9 +12,11 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otl
 
 from harness import Server, user
 from harness.chat import chat_body, events
+from harness.jaeger import attributes, jaeger, spans_of
 from harness.pictures import encode, noise
+from harness.programs import find
 from harness.rpc import protos
-from harness.server import free_ports
+from harness.server import free_ports, wait_until
 
 SECRET = "the-password-is-swordfish"
 KEY = "key-0f-the-caller"
@@ -60,11 +62,13 @@ def headers(via):
 
 def ask_both_ways(server):
     body = chat_body([user(SECRET, noise(1))], stream=True)
-    assert list(events(server.post("/v1/chat/completions", body, headers=headers("http"))))[-1] == "[DONE]"
+    response = server.post("/v1/chat/completions", body, headers=headers("http"))
+    assert list(events(response))[-1] == "[DONE]"
     content = [{"text": SECRET}, {"image": encode(noise(2))}]
     with grpc.insecure_channel(server.grpc_address) as channel:
         request = protos().ChatRequest(messages=[{"content": content}], options={"max_tokens": 4})
-        protos().InferenceStub(channel).Chat(request, metadata=list(headers("grpc").items()))
+        _, call = protos().InferenceStub(channel).Chat.with_call(request, metadata=list(headers("grpc").items()))
+    assert {"http": response.headers["x-trace-id"], "grpc": dict(call.initial_metadata())["x-trace-id"]} == TRACES
 
 
 @pytest.mark.parametrize(("protocol", "collector"), [(None, http_collector), ("grpc", grpc_collector)])
@@ -77,13 +81,7 @@ def test_a_request_is_one_tree_of_spans_under_its_caller_s_and_holds_no_secret(s
         with Server(*small_flags, "--api-key", KEY, env=env) as server:
             ask_both_ways(server)
 
-    spans = [
-        (next(a.value.string_value for a in batch.resource.attributes if a.key == "service.name"), span)
-        for export in exports
-        for batch in export.resource_spans
-        for scope in batch.scope_spans
-        for span in scope.spans
-    ]
+    spans = [each for export in exports for each in spans_of(export)]
     for via, root in ("http", "POST /v1/chat/completions"), ("grpc", "sublet.v1.Inference/Chat"):
         trace = {span.span_id: (service, span) for service, span in spans if span.trace_id.hex() == TRACES[via]}
         named = {(service, span.name): span for service, span in trace.values()}
@@ -109,3 +107,72 @@ def test_a_dead_collector_harms_neither_replies_nor_the_exit(small_flags):
         ask_both_ways(server)
     assert server.process.returncode == 0
     assert "ERROR" not in server.log
+
+
+def test_without_a_collector_a_reply_names_no_trace(server):
+    assert "x-trace-id" not in server.try_chat("Hello").headers
+
+
+def test_the_spans_hold_the_reply_s_own_figures(small_flags):
+    exports = []
+    with http_collector(exports) as port:
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}"}
+        with Server(*small_flags, "--alias", "mine", "--spec-draft-n-min", "2", "--metrics", env=env) as server:
+            first, again = (server.try_chat([user(text, noise(3))], seed=5, top_p=0.5) for text in ("One", "Two"))
+            refused = server.try_chat("word " * 5000)
+            metrics = server.get("/metrics").text
+
+    def trace(response):
+        spans = (span for export in exports for _, span in spans_of(export))
+        return {span.name: span for span in spans if span.trace_id.hex() == response.headers["x-trace-id"]}
+
+    spans, usage, timings = trace(first), first.json()["usage"], first.json()["timings"]
+    facts = {name: attributes(span) for name, span in spans.items()}
+    assert (
+        facts["chat mine"].items()
+        >= {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": "sublet",
+            "gen_ai.request.model": "mine",
+            "gen_ai.request.max_tokens": 12,
+            "gen_ai.request.seed": 5,
+            "gen_ai.request.temperature": 0.0,
+            "gen_ai.request.top_p": 0.5,
+            "gen_ai.response.finish_reasons": ["length"],
+            "gen_ai.usage.input_tokens": usage["prompt_tokens"],
+            "gen_ai.usage.cache_read.input_tokens": 0,
+            "gen_ai.usage.output_tokens": 12,
+        }.items()
+    )
+    assert facts["picture.prepare"].items() >= {"bytes": len(encode(noise(3))), "cached": False}.items()
+    assert f"sublet_swap_bytes_total {facts['lease.swap_in']['bytes']}\n" in metrics
+    assert facts["lease.swap_in"]["bytes"] > 0 and facts["encode"]["bytes"] > 0 == facts["lease.swap_out"]["bytes"]
+    assert facts["prefill"].items() >= {"tokens.cached": 0, "tokens.read": timings["prompt_n"]}.items()
+    drafts = {"tokens": 12, "draft.tokens": timings["draft_n"], "draft.accepted": timings["draft_n_accepted"]}
+    assert facts["decode"].items() >= drafts.items()
+    order = ["picture.prepare", "queue", "lease.wait", "lease.swap_in", "encode", "lease.swap_out", "prefill", "decode"]
+    assert sorted(order, key=lambda name: spans[name].end_time_unix_nano) == order
+    assert spans["chat mine"].end_time_unix_nano > spans["prefill"].end_time_unix_nano
+
+    spans = trace(again)
+    assert attributes(spans["picture.prepare"])["cached"] and attributes(spans["picture.embed"])["cached"]
+    assert not spans.keys() & {"lease.wait", "encode"}
+    failed = trace(refused)["chat mine"]
+    assert (attributes(failed)["error.type"], failed.status.code) == (
+        "context_exceeded",
+        failed.status.STATUS_CODE_ERROR,
+    )
+
+
+@pytest.mark.skipif(not find("jaeger-all-in-one"), reason="no Jaeger: tests/run installs it where there is micromamba")
+def test_a_real_jaeger_finds_the_swap_by_the_id_in_the_reply(small_flags):
+    expected = {("sublet-decoder", name) for name in ("queue", "prefill", "decode")}
+    expected |= {
+        ("sublet-encoder", name)
+        for name in ("picture.prepare", "lease.wait", "lease.swap_in", "encode", "lease.swap_out")
+    }
+    expected |= {("sublet-gateway", "chat mine")}
+    with jaeger() as collector, Server(*small_flags, "--alias", "mine", env=collector.env) as server:
+        trace = server.try_chat([user("Look", noise(4))]).headers["x-trace-id"]
+        wait_until(lambda: collector.spans(trace).keys() >= expected, "Jaeger has every span", 60)
+        assert int(collector.spans(trace)["sublet-encoder", "lease.swap_in"]["bytes"]) > 0

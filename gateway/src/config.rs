@@ -39,6 +39,8 @@ pub struct Config {
     pub slots_endpoint: bool,
     /// Whether `/metrics` answers.
     pub metrics: bool,
+    /// Whether `/` serves the web page.
+    pub page: bool,
     /// The launcher's counts. Without a launcher there are none.
     pub restarts: watch::Receiver<Restarts>,
     /// How long a connection may make no progress in sending a request or taking a reply.

@@ -13,6 +13,7 @@ mod metrics;
 mod native;
 mod openai;
 mod options;
+mod page;
 mod prompt;
 mod report;
 mod responses;
@@ -70,6 +71,7 @@ pub fn routes(backend: &Arc<Backend>) -> Router {
         .route("/props", get(status::props))
         .route("/slots", get(status::slots))
         .route("/metrics", get(metrics::scrape).layer(Extension(metrics::LastScrape::default())))
+        .merge(if config.page { page::routes() } else { Router::new() })
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(layers)

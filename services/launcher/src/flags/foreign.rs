@@ -16,7 +16,7 @@ const WITHOUT_EFFECT: &str = "
     -bs --backend-sampling BACKEND_SAMPLING, -kvo --kv-offload, --repack -nr --no-repack REPACK, --no-host NO_HOST,
     --op-offload --no-op-offload, -lzm --lazy-mode = LAZY_MODE, -sm --split-mode = SPLIT_MODE,
     --mtmd-batch-max-tokens = MTMD_BATCH_MAX_TOKENS, --tags = TAGS, --sse-ping-interval = SSE_PING_INTERVAL,
-    --ui --webui --no-ui --no-webui UI, --no-ui-mcp-proxy --no-webui-mcp-proxy, -no-ag --no-agent,
+    --no-ui-mcp-proxy --no-webui-mcp-proxy, -no-ag --no-agent,
     --no-models-autoload, --prefill-assistant, --no-skip-chat-parsing,
     --log-colors = LOG_COLORS, --log-prefix --no-log-prefix LOG_PREFIX, --no-log-jsonl,
     --log-timestamps --no-log-timestamps LOG_TIMESTAMPS,

@@ -54,6 +54,9 @@ pub struct ServingFlags {
     /// Answer GET /metrics, for Prometheus
     #[arg(long, env = "LLAMA_ARG_ENDPOINT_METRICS", switch("off"))]
     metrics: bool,
+    /// Serve the web page at /
+    #[arg(long, visible_alias = "webui", env = "LLAMA_ARG_UI", switch("on"))]
+    ui: bool,
     /// How many requests may wait for a slot; more get a 429
     #[arg(long, env = "SUBLET_MAX_QUEUE", value_name = "N", default_value = "256", value_parser = value_parser!(u32).range(1..=65_536))]
     pub max_queue: u32,
@@ -79,6 +82,7 @@ impl ServingFlags {
             allow_private_urls: self.media_allow_private_urls,
             slots_endpoint: self.slots,
             metrics: self.metrics,
+            page: self.ui,
             restarts: watch::channel(Restarts::new()).1,
             timeout: Duration::from_secs(self.timeout.into()),
             drain,
