@@ -6,6 +6,7 @@ mod files;
 mod flags;
 mod hub;
 mod plan;
+mod remote;
 mod role;
 mod services;
 mod settings;
@@ -52,12 +53,13 @@ fn run(words: &[OsString]) -> Result<(), Error> {
         Some(Task::Bench(args)) => {
             return block_on(&mut Builder::new_multi_thread(), async { Ok(sublet_bench::run(*args).await?) });
         }
-        Some(Task::Plan(plan)) => (Some(Role::Plan), private_sockets()?, plan.json),
+        Some(Task::Plan(plan)) => (Some(Role::Plan), None, plan.json),
         Some(Task::Gateway(service)) => (Some(Role::Gateway), service.sockets, false),
         Some(Task::Decoder(service)) => (Some(Role::Decoder), service.sockets, false),
         Some(Task::Encoder(service)) => (Some(Role::Encoder), service.sockets, false),
-        None => (None, private_sockets()?, false),
+        None => (None, None, false),
     };
+    let sockets = sockets.map_or_else(private_sockets, Ok)?;
     let briefing = role.map(Briefing::receive).transpose()?.flatten();
     let name = role.map_or_else(|| "sublet".to_owned(), |role| format!("sublet-{role}"));
     let _telemetry = sublet_telemetry::init(&name, flags.process.log_level())?;
@@ -65,14 +67,18 @@ fn run(words: &[OsString]) -> Result<(), Error> {
         tracing::warn!("these llama-server settings have no effect in Sublet: {}", invocation.ignored.join(", "));
     }
 
+    let has_launcher = briefing.is_some();
     let (files, plan) = match briefing {
         Some(briefing) => (briefing.files, briefing.plan),
-        None if role == Some(Role::Gateway) => return lone_gateway(&flags, &sockets),
+        None if role == Some(Role::Gateway) && flags.vision.encoder.is_none() => return lone_gateway(&flags, &sockets),
         None => (Files::find(&flags.source)?, None),
     };
-    let (drain, settings) = (flags.process.drain(), Settings { flags, files, sockets });
+    let (drain, settings) = (flags.process.drain(), Settings { flags, files, sockets }.with_remote_encoder(role)?);
     match role {
         Some(Role::Plan) => print_plan(&Plan::make(&settings)?, json),
+        Some(Role::Gateway) if !has_launcher => {
+            serve(drain, async |stop| services::gateway(settings.gateway()?, stop).await)
+        }
         Some(Role::Gateway) => serve(drain, async |stop| {
             tokio::spawn(services::heartbeat());
             let restarts = supervisor::restarts::hear();

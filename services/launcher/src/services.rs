@@ -67,7 +67,15 @@ pub async fn encoder(settings: &Settings, plan: Option<Plan>, stop: Cancellation
     };
     let config = settings.encoder(&device::choice(card.as_deref())?);
     let config = config.ok_or_else(|| Error::Flags("the encoder needs --mmproj".into()))?;
-    Ok(sublet_encoder::serve(config, stop).await?)
+    let Some(address) = &settings.flags.vision.encoder_listen else {
+        return Ok(sublet_encoder::serve(config, stop).await?);
+    };
+    let identity = settings.encoder_identity()?;
+    tokio::select! {
+        biased;
+        ended = sublet_encoder::serve(config, stop) => Ok(ended?),
+        Err(error) = settings.sockets.share_encoder(address, identity) => Err(error.into()),
+    }
 }
 
 /// All three. The models stay until the gateway has drained its replies.
@@ -81,9 +89,9 @@ pub async fn all(settings: &Settings, stop: CancellationToken) -> Result<(), Err
     let models = async {
         let Some(plan) = drained.run_until_cancelled(plan_here(settings)).await.transpose()? else { return Ok(()) };
         let vision = async {
-            match settings.files.mmproj {
-                Some(_) => encoder(settings, Some(plan.clone()), drained.clone()).await,
-                None => Ok(()),
+            match settings.has_own_encoder() {
+                true => encoder(settings, Some(plan.clone()), drained.clone()).await,
+                false => Ok(()),
             }
         };
         tokio::try_join!(decoder(settings, Some(plan.clone()), drained.clone()), vision).map(drop)

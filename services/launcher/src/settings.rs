@@ -85,6 +85,7 @@ impl Settings {
             model: self.files.model.clone(),
             mmproj: self.files.mmproj.clone()?,
             mode: match vision.mmproj_mode {
+                MmprojMode::Lease if vision.encoder_listen.is_some() => Mode::Resident,
                 MmprojMode::Lease => Mode::Lease,
                 MmprojMode::Resident => Mode::Resident,
                 MmprojMode::Cpu => Mode::Cpu,

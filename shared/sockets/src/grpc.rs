@@ -17,6 +17,8 @@ const CONNECTION_WINDOW_BYTES: u32 = (1 << 31) - 1;
 /// Dropping a stream is how a request is cancelled. h2 takes 20 in a burst for an attack and closes the connection.
 const CANCELLED_STREAMS: usize = 1 << 16;
 const PING_INTERVAL: Duration = Duration::from_secs(2);
+/// A remote encoder that ignores pings for this long has gone. Unlike a local one, it may go without closing anything.
+const REMOTE_PATIENCE: Duration = Duration::from_secs(20);
 
 /// A tonic server for [`crate::Listener::incoming`]. Its handlers run inside their callers' traces.
 pub fn server() -> Server {
@@ -40,6 +42,13 @@ impl Sockets {
     }
 
     fn connect_lazily(&self, endpoint: Endpoint, socket: Socket) -> Channel {
+        if let (Socket::Encoder, Some(remote)) = (socket, self.remote_encoder.clone()) {
+            let endpoint = endpoint.http2_keep_alive_interval(PING_INTERVAL).keep_alive_timeout(REMOTE_PATIENCE);
+            return endpoint.connect_with_connector_lazy(tower::service_fn(move |_: http::Uri| {
+                let remote = remote.clone();
+                async move { remote.connect().await.map(TokioIo::new) }
+            }));
+        }
         let sockets = self.clone();
         endpoint.connect_with_connector_lazy(tower::service_fn(move |_: http::Uri| {
             let sockets = sockets.clone();

@@ -13,7 +13,7 @@ use crate::address::check_owner;
 use crate::{Error, Socket, Sockets};
 
 /// Running out of descriptors passes; without a pause the accept loop would spin until it does.
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+pub(crate) const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
 /// A bound socket. Its file, if it has one, is removed on drop.
 #[derive(Debug)]

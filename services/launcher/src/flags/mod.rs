@@ -68,8 +68,8 @@ pub struct PlanFlags {
 #[derive(Args, Debug)]
 pub struct ServiceFlags {
     /// Where the three services meet: a folder, or @name in the abstract socket namespace
-    #[arg(long, env = "SUBLET_SOCKETS", value_name = "PLACE")]
-    pub sockets: Sockets,
+    #[arg(long, env = "SUBLET_SOCKETS", value_name = "PLACE", required_unless_present = "encoder_listen")]
+    pub sockets: Option<Sockets>,
     #[command(flatten)]
     pub flags: Flags,
 }

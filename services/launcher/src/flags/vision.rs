@@ -1,5 +1,7 @@
 //! The vision encoder.
 
+use std::path::PathBuf;
+
 use clap::{Args, ValueEnum};
 
 use super::values::{Auto, count};
@@ -20,6 +22,21 @@ pub struct VisionFlags {
     /// Host memory for the embeddings of pictures that have been seen [default: 512]
     #[arg(long, env = "SUBLET_IMAGE_CACHE", value_name = "MiB")]
     pub image_cache: Option<u32>,
+    /// Use the encoder at https://HOST:PORT, and start none
+    #[arg(long, env = "SUBLET_ENCODER", value_name = "URL", value_parser = host_and_port)]
+    pub encoder: Option<String>,
+    /// For `sublet encoder`: serve other machines on this address, with memory of its own and no lease
+    #[arg(long, env = "SUBLET_ENCODER_LISTEN", value_name = "HOST:PORT")]
+    pub encoder_listen: Option<String>,
+    /// The PEM certificate and key that a remote encoder and its users share
+    #[arg(long, env = "SUBLET_ENCODER_IDENTITY", value_name = "FILE")]
+    pub encoder_identity: Option<PathBuf>,
+}
+
+fn host_and_port(url: &str) -> Result<String, &'static str> {
+    let url = url.parse::<http::Uri>().ok().filter(|url| url.scheme_str() == Some("https") && url.path() == "/");
+    let address = url.and_then(|url| Some(format!("{}:{}", url.host()?, url.port_u16().unwrap_or(443))));
+    address.ok_or("expected https://HOST:PORT")
 }
 
 /// Where the encoder's weights and scratch live.

@@ -45,12 +45,13 @@ impl Plan {
         if flags.drafting.demands_mtp() && !planner.has_mtp_head() {
             return Err(Error::NoHead(settings.files.model.clone()));
         }
-        let mode = flags.vision.mmproj_mode;
+        // A remote encoder takes none of this memory, but its largest picture may still decide the micro-batch.
+        let mode = if flags.vision.encoder.is_some() { MmprojMode::Cpu } else { flags.vision.mmproj_mode };
         let backend = if mode == MmprojMode::Cpu { Backend::init(&DeviceChoice::Cpu)? } else { backend };
         let encoder =
             settings.encoder(&device).map(|config| sublet_encoder::footprint(backend, &config)).transpose()?;
         let grid = encoder.as_ref().and_then(|encoder| encoder.largest_bidirectional_grid);
-        let encoder = encoder.filter(|_| mode != MmprojMode::Cpu || card.is_none());
+        let encoder = encoder.filter(|_| settings.has_own_encoder() && (mode != MmprojMode::Cpu || card.is_none()));
         let has_own_process = encoder.is_some() && !flags.process.single_process;
         let fixed = Fixed {
             encoder: encoder.map_or_else(EncoderNeeds::default, |encoder| EncoderNeeds {

@@ -77,7 +77,7 @@ impl Supervisor<'_> {
         gateway_is_up: &CancellationToken,
         stop: &CancellationToken,
     ) -> Result<(), Error> {
-        let roles = [Role::Decoder].into_iter().chain(self.settings.files.mmproj.as_ref().map(|_| Role::Encoder));
+        let roles = [Role::Decoder].into_iter().chain(self.settings.has_own_encoder().then_some(Role::Encoder));
         let services: Vec<_> = roles.map(|role| (role, CancellationToken::new())).collect();
         let announce = async {
             for is_up in services.iter().map(|(_, is_up)| is_up).chain([gateway_is_up]) {
