@@ -146,6 +146,9 @@ def test_large_bodies_share_one_budget_that_is_given_back(small_flags, tmp_path)
         held = [upload(server, size + 1, bytes(size)) for _ in range(8)]
         response = server.post(CHAT, data=bytes(size))
         assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
+        with grpc.insecure_channel(server.grpc_address) as channel, pytest.raises(grpc.RpcError) as refusal:
+            channel.unary_unary("/sublet.v1.Inference/Chat")(bytes(size), timeout=PATIENCE)
+        assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
         for connection in held:
             connection.close()
         wait_until(lambda: server.post(CHAT, data=bytes(size)).status_code == 400, "there is room again")

@@ -3,16 +3,14 @@
 import base64
 import io
 import random
-import struct
 import textwrap
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from PIL import Image, ImageDraw, ImageOps
 
 from harness import Reply, Server, differs, same_result, text_part, user
-from harness.pictures import card, encode, noise, plain
+from harness.pictures import card, encode, noise, plain, png_header
 
 QUESTION = "What is this?"
 ORIENTATION = 0x0112
@@ -47,16 +45,6 @@ def as_viewed(file: bytes) -> Image.Image:
 
 def was_encoded(reply: Reply) -> bool:
     return "encode_ms" in reply.timings
-
-
-def png_header(width: int, height: int) -> bytes:
-    """A PNG that promises this size and holds no pixels."""
-
-    def chunk(content: bytes) -> bytes:
-        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
-
-    header = chunk(b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
-    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT" + zlib.compress(b"")) + chunk(b"IEND")
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])

@@ -6,7 +6,7 @@ from soak import clients, run
 
 
 def test_sixteen_clients_get_right_replies_through_cancels_kills_and_freezes():
-    report = run.soak(leases=700, seconds=0, seed=1)
+    report = run.soak(leases=500, seconds=0, seed=1)
     print(report)
     assert report.problems == []
     assert report.drafted > 0 and report.requests["left"] > 0

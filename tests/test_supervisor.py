@@ -1,10 +1,13 @@
 """Stopping, and services that die or freeze."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import psutil
 import pytest
 import requests
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from harness import Server, pictures, same_result, user, wait_until
 from harness.chat import events
@@ -40,6 +43,12 @@ def under_way(server, **fields):
     return stream
 
 
+def grpc_health(server):
+    with grpc.insecure_channel(server.grpc_address) as channel:
+        status = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status
+    return health_pb2.HealthCheckResponse.ServingStatus.Name(status)
+
+
 def is_gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -73,9 +82,33 @@ def test_a_decoder_that_is_stuck_in_one_step_is_replaced(start):
     # On one core, a single pass over this many tokens takes far longer than the limit.
     server = start("--step-timeout", "1", "-c", "65536", "-ub", "4096")
     decoder = server.services()["decoder"]
-    assert server.try_chat("x" * 4000).status_code == 503
+    with ThreadPoolExecutor() as clients:
+        response = clients.submit(server.try_chat, "x" * 4000)
+        wait_until(lambda: "the decoder is not ready" in server.get("/health").text, "health names the decoder")
+        assert decoder.is_running() and grpc_health(server) == "NOT_SERVING"
+    assert response.result().status_code == 503
     wait_for_successor(server, "decoder", decoder)
     assert "the decoder reports that it is stuck" in server.log
+
+
+def test_an_encoder_that_lives_but_never_gives_the_arena_back_is_killed_at_the_step_timeout(start):
+    # On one core, a picture of this many tokens takes far longer than the limit.
+    server = start("--step-timeout", "2", "--image-max-tokens", "4096", "-ub", "32")
+    decoder = server.services()["decoder"]
+    response = server.try_chat([user(pictures.plain("teal", (2048, 2048)))])
+    assert response.status_code == 503 and server.log.count("overdue while it holds the arena") == 2
+    assert server.chat("Hello").drafted > 0 and decoder.is_running()
+
+
+def test_health_answers_in_the_middle_of_one_long_step(start):
+    server = start("-ub", "4096", "--drain-timeout", "0")
+    with server.try_chat("x" * 4000, stream=True):
+        before = wait_until(
+            lambda: (slots := server.get("/slots").json())[0]["is_processing"] and slots, "it has begun"
+        )
+        assert [(server.health(), grpc_health(server)) for _ in range(5)] == [(200, "SERVING")] * 5
+        # The slots are published at the start of each step.
+        assert server.get("/slots").json() == before
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])

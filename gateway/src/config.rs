@@ -47,6 +47,17 @@ pub struct Config {
     pub timeout: Duration,
     /// How long replies under way may run on after a shutdown begins.
     pub drain: Duration,
+    /// Whether, and how, the models are stopped while nobody uses them.
+    pub sleep: Option<Sleep>,
+}
+
+/// The gateway's way to have an idle decoder and encoder stopped.
+#[derive(Clone, Debug)]
+pub struct Sleep {
+    /// How long they must have been idle.
+    pub after: Duration,
+    /// The launcher stops them when this turns true, and starts them when it turns false.
+    pub wanted: watch::Sender<bool>,
 }
 
 /// A server certificate, as PEM files.

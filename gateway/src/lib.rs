@@ -17,10 +17,10 @@ use std::time::Duration;
 use futures::future::join_all;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use crate::backend::Backend;
-pub use crate::config::{Config, Restarts, TlsFiles};
+pub use crate::config::{Config, Restarts, Sleep, TlsFiles};
 pub use crate::error::Error;
 use crate::net::{Port, Protocol};
 
@@ -33,8 +33,15 @@ pub async fn serve(config: Config, shutdown: CancellationToken) -> Result<(), Er
     let grpc_ports = Port::bind_all(&config, Protocol::Grpc).await?;
     let cut_off = CancellationToken::new();
     let backend = Arc::new(Backend::new(config, cut_off.clone())?);
-    let (http_routes, grpc_routes) = (http::routes(&backend), grpc::routes(&backend, shutdown.clone())?);
+    let bodies = http::Budget::new(backend.config.timeout);
+    let http_routes = http::routes(&backend, bodies.clone());
+    let grpc_routes = grpc::routes(&backend, bodies, shutdown.clone())?;
     http_ports.iter().zip(&grpc_ports).for_each(|(http, grpc)| announce(&backend.config, http, grpc));
+
+    let _sleep = backend.config.sleep.clone().map(|sleep| {
+        let backend = Arc::clone(&backend);
+        AbortOnDropHandle::new(tokio::spawn(async move { backend.sleep_when_idle(&sleep).await }))
+    });
 
     let connections = TaskTracker::new();
     let ports = http_ports.into_iter().zip(repeat(http_routes)).chain(grpc_ports.into_iter().zip(repeat(grpc_routes)));

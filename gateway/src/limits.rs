@@ -1,12 +1,12 @@
-//! The limits on what callers send. `docs/api.md` states them.
+//! The limits on what callers send. `docs/limits.md` states them.
 
 use std::time::Duration;
 
 /// A request's body or gRPC message, and also the sum of its pictures.
 pub const BODY_BYTES: usize = 128 << 20;
-/// The bodies of all HTTP requests that have not begun their reply.
+/// The bodies of all requests, HTTP and gRPC, that have not begun their reply.
 pub const ALL_BODIES_BYTES: usize = 1 << 30;
-/// Values in one JSON body. A value takes 72 bytes or more in memory, and as few as two in the body.
+/// Values in one JSON body or gRPC message. A value takes 72 bytes or more in memory, and as few as two in the body.
 pub const JSON_VALUES: usize = 2_000_000;
 /// Nesting in one JSON body. llama.cpp walks schemas and template variables recursively.
 pub const JSON_DEPTH: usize = 100;

@@ -3,6 +3,8 @@
 import base64
 import io
 import random
+import struct
+import zlib
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
@@ -36,6 +38,16 @@ def encode(picture: Image.Image, kind: str = "PNG", **options: Any) -> bytes:
     file = io.BytesIO()
     picture.save(file, kind, **options)
     return file.getvalue()
+
+
+def png_header(width: int, height: int) -> bytes:
+    """A PNG that promises this size and holds no pixels."""
+
+    def chunk(content: bytes) -> bytes:
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+    header = chunk(b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT" + zlib.compress(b"")) + chunk(b"IEND")
 
 
 def data_url(picture: Image.Image | bytes, media_type: str = "image/png") -> str:

@@ -13,7 +13,7 @@ from harness import Server
 # The share of the run in which each service may be ended. The rest shows whether one process's memory stays flat.
 MORTAL_UNTIL = {"gateway": 0.3, "decoder": 0.3, "encoder": 0.6}
 # The launcher's wait before a restart doubles until a service has been healthy for a minute.
-DEATHS_IN_A_ROW, STEADY = 4, 65
+DEATHS_IN_A_ROW, STEADY = 4, 75
 LONGEST_PAUSE = 0.4
 
 

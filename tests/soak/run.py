@@ -21,6 +21,8 @@ DEADLINES = ("--lease-timeout", "3", "--health-timeout", "4")
 QUIET = ("-np", "1", "--mmproj-mode", "resident", "--spec-type", "none", "--cache-ram", "0")
 ALLOWED_GROWTH = 8 * MIB
 FEWEST_SAMPLES = 4
+# The decoder's cache of graphs, and its heap, fill over dozens of waves. A shorter run judges only descriptors.
+LEASES_TO_JUDGE_MEMORY = 5000
 LEASES_A_WAVE = 30
 
 
@@ -80,15 +82,20 @@ class Soak:
             if outcome.kind == "wrong" or (outcome.kind == "failed" and not fault.excuses_failures):
                 self.report.problems.append(f"a request {outcome.kind}, with the {fault}: {outcome.detail}")
 
-    def judge_levels(self) -> None:
+    def judge_levels(self, judges_memory: bool) -> None:
         for name, process in self.processes().items():
             if len(samples := self.samples[process]) < FEWEST_SAMPLES:
                 self.report.problems.append(f"the last {name} saw only {len(samples)} waves: the run is too short")
                 continue
             early, late = before_and_after(samples)
-            self.report.levels.append(level := f"{name} over {len(samples)} waves: {early}, then {late}")
+            level = f"{name} over {len(samples)} waves: {early}, then {late}"
+            self.report.levels.append(level)
+            if judges_memory:
+                eighths = samples[:: max(1, len(samples) // 8)]
+                self.report.levels.append("  MiB: " + " ".join(f"{usage.memory / MIB:.0f}" for usage in eighths))
+            grew = judges_memory and late.memory > early.memory + ALLOWED_GROWTH
             # The launcher's probe may be under way, with a connection open at both ends.
-            if late.memory > early.memory + ALLOWED_GROWTH or late.descriptors > early.descriptors + 2:
+            if grew or late.descriptors > early.descriptors + 2:
                 self.report.problems.append(f"not flat: {level}")
 
 
@@ -111,7 +118,7 @@ def soak(leases: int, seconds: float, seed: int) -> Report:
         report.seconds, report.leases = time.monotonic() - began, run.leases.read().granted
         if report.leases < leases:
             report.problems.append(f"the run ended after {report.leases} of {leases} leases")
-        run.judge_levels()
+        run.judge_levels(judges_memory=leases >= LEASES_TO_JUDGE_MEMORY)
         if report.problems:
-            print(server.log[-8000:])
+            print(*[line for line in server.log.splitlines() if "DEBUG" not in line][-30:], sep="\n")
         return report

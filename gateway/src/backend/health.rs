@@ -17,8 +17,13 @@ impl Backend {
         if complaints.is_empty() { Ok(()) } else { Err(Error::Unavailable(complaints.join("; "))) }
     }
 
-    /// Each service's name, and what is wrong with it.
+    /// Each service's name, and what is wrong with it. One that sleeps can take a request.
     pub async fn services(&self) -> Vec<(&'static str, Option<String>)> {
+        let names = || ["decoder"].into_iter().chain(self.encoder.as_ref().map(|_| "encoder"));
+        self.without_waking(self.ask_services(), |_| names().map(|name| (name, None)).collect()).await
+    }
+
+    pub(super) async fn ask_services(&self) -> Vec<(&'static str, Option<String>)> {
         let ask = async |name, channel: Option<&Channel>| Some((name, complaint(name, channel?).await));
         let answers: [_; 2] =
             tokio::join!(ask("decoder", Some(&self.decoder)), ask("encoder", self.encoder.as_ref())).into();

@@ -4,6 +4,7 @@ mod check;
 mod health;
 mod prepare;
 mod replies;
+mod sleep;
 mod span;
 
 use std::path::Path;
@@ -15,7 +16,7 @@ use sublet_proto::v1::decoder_client::DecoderClient;
 use sublet_proto::{from_status, v1};
 use sublet_sockets::{MAX_MESSAGE_BYTES, Socket};
 use sublet_telemetry::traced;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
@@ -33,6 +34,7 @@ pub struct Backend {
     pictures: Loader,
     name: OnceCell<String>,
     cut_off: CancellationToken,
+    sleep: watch::Sender<sleep::State>,
 }
 
 impl Backend {
@@ -45,6 +47,7 @@ impl Backend {
             pictures: Loader::new(&config)?,
             name: OnceCell::new_with(config.aliases.first().cloned()),
             cut_off,
+            sleep: watch::Sender::default(),
             config,
         })
     }
@@ -56,6 +59,7 @@ impl Backend {
 
     /// Starts `choices` replies to each request. A request's replies have neighbouring indices.
     pub async fn generate(&self, mut requests: Vec<Request<Media>>, choices: usize) -> Result<Replies, Error> {
+        let awake = self.awake().await;
         if choices > 1 {
             let default_seed = self.model().await?.sampling.seed;
             let copies = |request| (0..choices).map(move |choice| reseeded(request, choice, default_seed));
@@ -68,15 +72,20 @@ impl Backend {
             let events = call.instrument(span.clone()).await.inspect_err(|error| span::fail(&span, error))?;
             Ok::<_, Error>((events, span))
         });
-        Replies::accept(try_join_all(calls).await?, &self.cut_off).await
+        let mut replies = Replies::accept(try_join_all(calls).await?, &self.cut_off).await?;
+        // The closure owns the guard, which so lives as long as the replies do.
+        replies.events = [replies.events.inspect(move |_| _ = &awake).boxed()].into_iter().collect();
+        Ok(replies)
     }
 
     pub async fn render(&self, request: Request<Media>) -> Result<RenderedPrompt, Error> {
+        let _awake = self.awake().await;
         answer(self.decoder().render(traced(v1::PreparedRequest::from(request))).await).map(Into::into)
     }
 
     /// The prompt's vector, of unit length.
     pub async fn embed(&self, request: Request<Media>) -> Result<PromptEmbedding, Error> {
+        let _awake = self.awake().await;
         let mut embedding = answer(self.decoder().embed(traced(v1::PreparedRequest::from(request))).await)?;
         let length = embedding.values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
         if length > 0.0 {
@@ -94,24 +103,29 @@ impl Backend {
     }
 
     pub async fn tokenize(&self, request: v1::TokenizeRequest) -> Result<v1::TokenizeResponse, Error> {
+        let _awake = self.awake().await;
         answer(self.decoder().tokenize(traced(request)).await)
     }
 
     pub async fn detokenize(&self, request: v1::DetokenizeRequest) -> Result<v1::DetokenizeResponse, Error> {
+        let _awake = self.awake().await;
         answer(self.decoder().detokenize(traced(request)).await)
     }
 
     /// Asked anew each time: a restarted decoder may have fitted another context.
     pub async fn model(&self) -> Result<ModelInfo, Error> {
-        answer(self.decoder().describe(v1::GetModelRequest {}).await)?.try_into()
+        let ask = async { answer(self.decoder().describe(v1::GetModelRequest {}).await)?.try_into() };
+        self.without_waking(ask, |last| Ok(last.model.clone())).await
     }
 
     pub async fn status(&self) -> Result<EngineStatus, Error> {
-        answer(self.decoder().status(v1::GetStatusRequest {}).await).map(Into::into)
+        let ask = async { answer(self.decoder().status(v1::GetStatusRequest {}).await).map(Into::into) };
+        self.without_waking(ask, |last| Ok(last.status.clone())).await
     }
 
     pub async fn activity(&self) -> Result<v1::Activity, Error> {
-        answer(self.decoder().get_activity(v1::GetActivityRequest {}).await)
+        let ask = async { answer(self.decoder().get_activity(v1::GetActivityRequest {}).await) };
+        self.without_waking(ask, |last| Ok(last.activity.clone())).await
     }
 
     /// The model's name in the API.

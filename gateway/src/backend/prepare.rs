@@ -38,6 +38,7 @@ impl Backend {
         bytes: &mut usize,
     ) -> Result<Request<Media>, Error> {
         check(&mut request)?;
+        let _awake = self.awake().await;
         let Request { input, media, options } = request;
         let pictures: Vec<Picture> = media.into_iter().map(Into::into).collect();
         let mut prepared =

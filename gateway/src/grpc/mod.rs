@@ -2,6 +2,7 @@
 
 mod health;
 mod inference;
+mod size;
 
 use std::sync::Arc;
 
@@ -17,10 +18,11 @@ use tonic_health::pb::health_server::HealthServer;
 use tracing::Instrument;
 
 use crate::backend::Backend;
+use crate::http::Budget;
 use crate::keys::Keys;
 use crate::{Error, limits};
 
-pub fn routes(backend: &Arc<Backend>, shutdown: CancellationToken) -> Result<Router, Error> {
+pub fn routes(backend: &Arc<Backend>, bodies: Budget, shutdown: CancellationToken) -> Result<Router, Error> {
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(sublet_proto::INFERENCE_DESCRIPTORS)
@@ -32,7 +34,12 @@ pub fn routes(backend: &Arc<Backend>, shutdown: CancellationToken) -> Result<Rou
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
     let keys = Keys::new(&backend.config.api_keys);
-    Ok(routes.into_axum_router().layer(middleware::from_fn(trace)).layer(middleware::from_fn_with_state(keys, admit)))
+    let sized = middleware::from_fn_with_state((bodies, Arc::new(size::Shapes::of_inference())), size::layer);
+    Ok(routes
+        .into_axum_router()
+        .layer(sized)
+        .layer(middleware::from_fn(trace))
+        .layer(middleware::from_fn_with_state(keys, admit)))
 }
 
 async fn admit(State(keys): State<Keys>, request: Request, next: Next) -> Response {

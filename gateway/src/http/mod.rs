@@ -31,6 +31,8 @@ use http::{Method, StatusCode, Uri};
 use tower::ServiceBuilder;
 
 use self::error::ApiError;
+pub use self::layers::buffer::Budget;
+pub use self::layers::discard;
 use self::layers::{buffer, cors, key, trace};
 use crate::backend::Backend;
 use crate::keys::Keys;
@@ -38,7 +40,7 @@ use crate::keys::Keys;
 type Shared = State<Arc<Backend>>;
 type Answer<T = Response> = Result<T, ApiError>;
 
-pub fn routes(backend: &Arc<Backend>) -> Router {
+pub fn routes(backend: &Arc<Backend>, bodies: Budget) -> Router {
     let with_or_without_v1 = Router::new()
         .route("/chat/completions", post(openai::chat))
         .route("/chat/completions/input_tokens", post(openai::count_tokens))
@@ -52,7 +54,7 @@ pub fn routes(backend: &Arc<Backend>) -> Router {
         .layer(from_fn(anthropic::error_layer))
         .layer(from_fn_with_state(cors::Origins(config.cors_origins.as_slice().into()), cors::layer))
         .layer(from_fn_with_state(Keys::new(&config.api_keys), key::layer))
-        .layer(from_fn_with_state(buffer::Budget::new(config.timeout), buffer::layer))
+        .layer(from_fn_with_state(bodies, buffer::layer))
         .layer(DefaultBodyLimit::disable());
     Router::new()
         .nest("/v1", with_or_without_v1.clone())

@@ -66,8 +66,7 @@ pub async fn props(State(backend): Shared) -> Answer<Json<Value>> {
         "bos_token": model.bos_token,
         "eos_token": model.eos_token,
         "build_info": report::BUILD,
-        // The decoder has just answered, with its model loaded.
-        "is_sleeping": false,
+        "is_sleeping": backend.is_sleeping(),
     })))
 }
 

@@ -19,6 +19,7 @@ use std::time::Duration;
 
 use sublet_sockets::Sockets;
 use tokio::runtime::Builder;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::error::Error;
@@ -67,6 +68,17 @@ fn run(words: &[OsString]) -> Result<(), Error> {
         tracing::warn!("these llama-server settings have no effect in Sublet: {}", invocation.ignored.join(", "));
     }
 
+    let is_unsupervised = briefing.is_none() && role.map_or(flags.process.single_process, |role| role != Role::Plan);
+    if is_unsupervised && flags.process.sleep_after().is_some() {
+        let refusal = "--sleep-idle-seconds works by ending the decoder's and the encoder's processes, so it cannot be \
+                       used with --single-process or with a service that is started on its own";
+        return Err(Error::Flags(refusal.into()));
+    }
+
+    if flags.vision.encoder.is_some() && flags.process.sleep_after().is_some() {
+        return Err(Error::Flags("--sleep-idle-seconds cannot be used with --encoder".into()));
+    }
+
     let has_launcher = briefing.is_some();
     let (files, plan) = match briefing {
         Some(briefing) => (briefing.files, briefing.plan),
@@ -80,9 +92,11 @@ fn run(words: &[OsString]) -> Result<(), Error> {
             serve(drain, async |stop| services::gateway(settings.gateway()?, stop).await)
         }
         Some(Role::Gateway) => serve(drain, async |stop| {
-            tokio::spawn(services::heartbeat());
+            let wanted = watch::Sender::new(false);
+            tokio::spawn(supervisor::heartbeat::beat(wanted.clone()));
+            let sleep = settings.flags.process.sleep_after().map(|after| sublet_gateway::Sleep { after, wanted });
             let restarts = supervisor::restarts::hear();
-            services::gateway(sublet_gateway::Config { restarts, ..settings.gateway()? }, stop).await
+            services::gateway(sublet_gateway::Config { restarts, sleep, ..settings.gateway()? }, stop).await
         }),
         Some(Role::Decoder) => serve(Duration::ZERO, async |stop| services::decoder(&settings, plan, stop).await),
         Some(Role::Encoder) => serve(Duration::ZERO, async |stop| services::encoder(&settings, plan, stop).await),

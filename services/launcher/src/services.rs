@@ -1,10 +1,9 @@
 //! Runs services in this process: one for a subcommand, or all three for `--single-process`.
 
-use std::io::Write;
 use std::time::Duration;
 
 use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use crate::flags::MmprojMode;
@@ -15,7 +14,6 @@ use crate::{Error, device};
 
 /// How long a service may take to end, beyond the time for draining replies.
 pub const STOP_LIMIT: Duration = Duration::from_secs(5);
-const HEARTBEAT: Duration = Duration::from_millis(500);
 
 /// Runs `service` until it fails or a signal asks it to stop. Then it gets `drain` and a little more to end.
 pub async fn until_stopped(
@@ -38,13 +36,6 @@ pub async fn until_stopped(
 
 pub async fn gateway(config: sublet_gateway::Config, stop: CancellationToken) -> Result<(), Error> {
     Ok(sublet_gateway::serve(config, stop).await?)
-}
-
-/// Shows the launcher that this process's runtime still turns. The gateway has no private socket to be asked on.
-pub async fn heartbeat() {
-    while std::io::stdout().write_all(b"\n").is_ok() {
-        sleep(HEARTBEAT).await;
-    }
 }
 
 /// Makes its own plan unless the launcher has one.

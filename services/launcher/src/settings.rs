@@ -53,6 +53,7 @@ impl Settings {
     pub fn decoder(&self, plan: &Plan) -> Result<sublet_decoder::Config, Error> {
         let Flags { chat, drafting, memory, process, sampling, serving, .. } = &self.flags;
         let defaults = EngineConfig::default();
+        let step_limit = Duration::from_secs(process.step_timeout.into());
         let limit = |mib: Option<u32>| mib.map_or(Bytes(u64::MAX), |mib| Bytes::mib(mib.into()));
         Ok(sublet_decoder::Config {
             sockets: self.sockets.clone(),
@@ -65,11 +66,13 @@ impl Settings {
                 checkpoints: memory.ctx_checkpoints.unwrap_or(defaults.checkpoints),
                 min_draft_depth: drafting.spec_draft_n_min.min(plan.sizes.draft_depth),
                 queue: serving.max_queue as usize,
-                step_limit: Duration::from_secs(process.step_timeout.into()),
+                step_limit,
             },
             lease: sublet_lease::Limits {
                 silence: Duration::from_secs(process.lease_timeout.into()),
-                ..Default::default()
+                hold: step_limit,
+                // A decoder that is stuck is noticed, and named, before the encoder's wait for it ends.
+                wait: 2 * step_limit,
             },
             text: chat.config(sampling.changes(), self.flags.embedding.config())?,
         })

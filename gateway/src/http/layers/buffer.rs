@@ -36,7 +36,8 @@ impl Budget {
         Self { bytes: Arc::new(Semaphore::new(limits::ALL_BODIES_BYTES)), stall_time }
     }
 
-    async fn read(&self, body: &mut Body) -> Result<(Bytes, SemaphorePermit<'_>), ApiError> {
+    /// The whole body, and its share of the budget.
+    pub async fn read(&self, body: &mut Body) -> Result<(Bytes, SemaphorePermit<'_>), ApiError> {
         let too_large = || {
             let message = format!("the body is larger than the limit of {} MiB", limits::BODY_BYTES >> 20);
             ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)

@@ -15,10 +15,15 @@ use super::error::ApiError;
 
 const LINGER: Duration = Duration::from_secs(5);
 
-/// Refuses at once, but reads on for a moment: closing a socket with unread data resets it, and the client would see
-/// that instead of the reason.
+/// Refuses at once.
 fn refuse(error: ApiError, unread: Body) -> Response {
+    discard(unread);
+    error.into_response()
+}
+
+/// Reads on for a moment: closing a socket with unread data resets it, and the client would see that instead of the
+/// reason.
+pub fn discard(unread: Body) {
     let mut unread = unread.into_data_stream();
     tokio::spawn(tokio::time::timeout(LINGER, async move { while let Some(Ok(_)) = unread.next().await {} }));
-    error.into_response()
 }

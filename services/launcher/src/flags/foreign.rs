@@ -92,7 +92,7 @@ const MISSING: &[(&str, &str)] = &[
         "leave it out",
         "--completion-bash, -sp --special, --spm-infill, --skip-chat-parsing SKIP_CHAT_PARSING, --props ENDPOINT_PROPS,
         --embd-normalize =, --rerank --reranking RERANKING,
-        --sleep-idle-seconds =, --video-fps =, --video-timestamp-interval =, --video-ffmpeg-dir =, --tts-lang =,
+        --video-fps =, --video-timestamp-interval =, --video-ffmpeg-dir =, --tts-lang =,
         --tts-voice =, --reuse-port REUSE_PORT, --path = STATIC_PATH, --api-prefix = API_PREFIX,
         --cors-methods = CORS_METHODS, --cors-headers = CORS_HEADERS,
         --cors-credentials --no-cors-credentials, --ui-config --webui-config =, --ui-config-file --webui-config-file =,

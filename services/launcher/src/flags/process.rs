@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::{Args, value_parser};
 use tracing::level_filters::LevelFilter;
 
-use super::values::Switch;
+use super::values::{Auto, Switch, count};
 
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Processes")]
@@ -19,12 +19,15 @@ pub struct ProcessFlags {
     /// Kill an encoder that holds the arena and has shown no sign of life for this long
     #[arg(long, env = "SUBLET_LEASE_TIMEOUT", value_name = "SECONDS", default_value = "10", value_parser = value_parser!(u16).range(1..))]
     pub lease_timeout: u16,
-    /// Restart a decoder that has been in one step of its engine for this long
+    /// Restart a decoder that has been in one step, or an encoder that has held the arena, for this long
     #[arg(long, env = "SUBLET_STEP_TIMEOUT", value_name = "SECONDS", default_value = "600", value_parser = value_parser!(u16).range(1..))]
     pub step_timeout: u16,
     /// How long replies under way may run on after SIGTERM or SIGINT
     #[arg(long, env = "SUBLET_DRAIN_TIMEOUT", value_name = "SECONDS", default_value = "10")]
     drain_timeout: u16,
+    /// Give all the models' memory back after this long with no request; the next one loads them again. -1 is never
+    #[arg(long, env = "SUBLET_SLEEP_IDLE_SECONDS", value_name = "SECONDS", default_value = "-1", value_parser = count::<31_536_000>)]
+    sleep_idle_seconds: Auto<u32>,
     /// 0 nothing, 1 errors, 2 warnings, 3 information, 4 and 5 debugging
     #[arg(long, alias = "log-verbosity", env = "LLAMA_ARG_LOG_VERBOSITY", value_name = "N", default_value = "3")]
     verbosity: u32,
@@ -33,6 +36,10 @@ pub struct ProcessFlags {
 impl ProcessFlags {
     pub fn drain(&self) -> Duration {
         Duration::from_secs(self.drain_timeout.into())
+    }
+
+    pub fn sleep_after(&self) -> Option<Duration> {
+        self.sleep_idle_seconds.0.map(|seconds| Duration::from_secs(seconds.into()))
     }
 
     pub fn log_level(&self) -> LevelFilter {

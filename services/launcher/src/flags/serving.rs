@@ -86,6 +86,7 @@ impl ServingFlags {
             restarts: watch::channel(Restarts::new()).1,
             timeout: Duration::from_secs(self.timeout.into()),
             drain,
+            sleep: None,
             sockets: sockets.clone(),
         })
     }

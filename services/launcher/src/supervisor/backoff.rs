@@ -4,6 +4,9 @@ use std::time::Duration;
 
 const FIRST: Duration = Duration::from_millis(250);
 const LONGEST: Duration = Duration::from_secs(30);
+/// The longest wait for an encoder that had started well. A picture may have killed it, and one caller's pictures must
+/// not keep it from everyone else.
+pub(super) const AFTER_A_PICTURE: Duration = Duration::from_secs(1);
 /// After serving for this long, earlier deaths are forgotten.
 const STEADY: Duration = Duration::from_secs(60);
 

@@ -12,10 +12,10 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::backoff::Backoff;
+use super::backoff::{AFTER_A_PICTURE, Backoff};
 use super::probe::Probe;
-use super::restarts;
 use super::vigil::{Answer, Vigil};
+use super::{heartbeat, restarts};
 use crate::Error;
 use crate::role::Role;
 use crate::services::STOP_LIMIT;
@@ -29,6 +29,8 @@ pub(super) struct Keeper<'a> {
     /// Asks it to stop.
     pub stop: &'a CancellationToken,
     pub restarts: &'a watch::Sender<Restarts>,
+    /// What the gateway's last heartbeat said.
+    pub wants_sleep: &'a watch::Sender<bool>,
 }
 
 impl Keeper<'_> {
@@ -55,6 +57,7 @@ impl Keeper<'_> {
             }
             is_first = false;
             let wait = backoff.after(healthy_since.map_or(Duration::ZERO, |since: Instant| since.elapsed()));
+            let wait = if role == Role::Encoder && healthy_since.is_some() { wait.min(AFTER_A_PICTURE) } else { wait };
             match error {
                 Error::Reported => tracing::warn!("the {role} has failed; starting it again in {wait:?}"),
                 error => tracing::warn!("{error}; starting it again in {wait:?}"),
@@ -72,7 +75,10 @@ impl Keeper<'_> {
             tokio::spawn(restarts::tell(gateway, self.restarts.subscribe()));
         }
         let probe = match (child.stdout.take(), role) {
-            (Some(pipe), _) => Probe::Pipe(pipe),
+            (Some(gateway), _) => {
+                tokio::spawn(heartbeat::listen(gateway, self.wants_sleep.clone()));
+                Probe::Beats(self.wants_sleep.subscribe())
+            }
             (None, Role::Encoder) => Probe::Health(self.settings.sockets.clone(), Socket::Encoder),
             (None, _) => Probe::Health(self.settings.sockets.clone(), Socket::Decoder),
         };

@@ -3,6 +3,7 @@
 //! A child's parent-death signal follows the thread that started it, so all of this runs on the main thread.
 
 mod backoff;
+pub mod heartbeat;
 mod keeper;
 mod probe;
 pub mod restarts;
@@ -27,7 +28,8 @@ use crate::signals::StopSignals;
 /// On an early return the children are dropped, which kills them.
 pub async fn run(settings: &Settings, words: &[OsString]) -> Result<(), Error> {
     let mut signals = StopSignals::listen()?;
-    let supervisor = Supervisor { settings, words, restarts: watch::Sender::default() };
+    let supervisor =
+        Supervisor { settings, words, restarts: watch::Sender::default(), wants_sleep: watch::Sender::default() };
     let (stop, drained) = (CancellationToken::new(), CancellationToken::new());
     let gateway_is_up = CancellationToken::new();
 
@@ -58,6 +60,7 @@ struct Supervisor<'a> {
     settings: &'a Settings,
     words: &'a [OsString],
     restarts: watch::Sender<Restarts>,
+    wants_sleep: watch::Sender<bool>,
 }
 
 impl Supervisor<'_> {
@@ -85,7 +88,22 @@ impl Supervisor<'_> {
             }
             tracing::info!("all services are ready");
         };
-        let keepers = try_join_all(services.iter().map(|(role, is_up)| self.keep(*role, Some(plan), is_up, stop)));
+        let keepers = async {
+            let mut wish = self.wants_sleep.subscribe();
+            while !stop.is_cancelled() {
+                let until = stop.child_token();
+                let running =
+                    try_join_all(services.iter().map(|(role, is_up)| self.keep(*role, Some(plan), is_up, &until)));
+                let bedtime = async {
+                    until.run_until_cancelled(wish.wait_for(|&sleep| sleep)).await;
+                    until.cancel();
+                    Ok(())
+                };
+                tokio::try_join!(running, bedtime)?;
+                stop.run_until_cancelled(wish.wait_for(|&sleep| !sleep)).await;
+            }
+            Ok(())
+        };
         tokio::try_join!(keepers, async { Ok(stop.run_until_cancelled(announce).await) }).map(drop)
     }
 
@@ -96,9 +114,16 @@ impl Supervisor<'_> {
         was_healthy: &CancellationToken,
         stop: &CancellationToken,
     ) -> Result<(), Error> {
-        Keeper { role, settings: self.settings, was_healthy, stop, restarts: &self.restarts }
-            .run(self.command(role, plan)?)
-            .await
+        Keeper {
+            role,
+            settings: self.settings,
+            was_healthy,
+            stop,
+            restarts: &self.restarts,
+            wants_sleep: &self.wants_sleep,
+        }
+        .run(self.command(role, plan)?)
+        .await
     }
 
     fn command(&self, role: Role, plan: Option<&Plan>) -> Result<tokio::process::Command, Error> {

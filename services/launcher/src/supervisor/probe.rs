@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use sublet_sockets::{Socket, Sockets};
-use tokio::io::AsyncReadExt;
-use tokio::process::ChildStdout;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
@@ -20,7 +19,7 @@ pub(super) enum Probe {
     /// The standard gRPC health check, on a private socket.
     Health(Sockets, Socket),
     /// The gateway's heartbeat.
-    Pipe(ChildStdout),
+    Beats(watch::Receiver<bool>),
 }
 
 impl Probe {
@@ -55,7 +54,7 @@ impl Probe {
                 let reply = HealthClient::new(sockets.channel(*socket)).check(HealthCheckRequest::default()).await;
                 Some(reply.ok()?.into_inner().status() == ServingStatus::Serving)
             }
-            Self::Pipe(pipe) => (pipe.read(&mut [0; 4096]).await.ok()? > 0).then_some(true),
+            Self::Beats(beats) => beats.changed().await.ok().map(|()| true),
         }
     }
 }

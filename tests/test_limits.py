@@ -1,0 +1,102 @@
+"""Past each limit comes a refusal that names it, from services whose memory is capped, and which all live on."""
+
+import json
+import resource
+
+import grpc
+import pytest
+
+from harness import Server, models, user, wait_until
+from harness.chat import chat_body
+from harness.pictures import noise, png_header
+from harness.server import PATIENCE
+from harness.usage import MIB, status_bytes
+
+CHAT = "/v1/chat/completions"
+# What each service may take beyond its idle size. The cap counts address space too, of which the decoder reserves much:
+# a stack of 256 MiB for templates, and tens of MiB for each graph.
+ROOM = {"gateway": 512 * MIB, "encoder": 512 * MIB, "decoder": 1024 * MIB}
+
+
+@pytest.fixture(scope="module")
+def capped():
+    with Server(*models.tiny().flags, "-c", 4096, "-np", 1, "-t", 1, "--image-max-tokens", 16) as server:
+        wait_until(lambda: "all services are ready" in server.log, "the launcher has seen that")
+        server.chat([user(noise(0))])
+        for name, process in server.services().items():
+            cap = status_bytes(process, "VmData") + ROOM[name]
+            process.rlimit(resource.RLIMIT_DATA, (cap, cap))
+        yield server
+
+
+@pytest.fixture
+def server(capped):
+    services = capped.services()
+    yield capped
+    assert capped.chat([user(noise(1))]).drafted > 0
+    assert capped.services() == services, capped.log
+
+
+def nested(depth):
+    schema = {"type": "string"}
+    for _ in range(depth):
+        schema = {"type": "array", "items": schema}
+    return schema
+
+
+def body(messages="Hi", **fields):
+    return lambda: json.dumps(chat_body(messages, **fields)).encode()
+
+
+def optional_properties(count):
+    return {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(count)}}
+
+
+HTTP = {
+    "body": (lambda: (bytes(MIB) for _ in range(1024)), 413, "128 MiB"),
+    "values": (lambda: b'{"a": [' + b"0," * 20_000_000 + b"0]}", 400, "2000000"),
+    "JSON depth": (lambda: b'{"a": ' + b"[" * 10_000_000, 400, "limit of 100"),
+    "schema depth": (body(json_schema=nested(70)), 400, "64"),
+    "schema size": (body(json_schema=optional_properties(20_000)), 400, "too large"),
+    "grammar size": (body(grammar="root ::= " + '"a" ' * 1_100_000), 400, "4 MiB"),
+    "grammar depth": (body(grammar="root ::= " + "(" * 1_000_000), 400, "200"),
+    "pictures": (body([user(*[png_header(8000, 8000)] * 257)]), 400, "256"),
+    "pixels": (body([user(png_header(60_000, 60_000))]), 400, "limit"),
+    "side": (body([user(png_header(100_000, 1))]), 400, "limit"),
+    "messages": (body([user("Hi")] * 4097), 400, "4096"),
+    "prompt": (body("a b " * 250_000), 400, "context"),
+    "stop strings": (body(stop=[str(n) for n in range(1025)]), 400, "1024"),
+    "stop length": (body(stop=["x" * 4097]), 400, "4096"),
+    "breakers": (body(dry_multiplier=1, dry_sequence_breakers=[str(n) for n in range(65)]), 400, "64"),
+    "replies": (body(n=1_000_000), 400, "32"),
+    "alternatives": (body(top_logprobs=1001), 400, "1000"),
+}
+
+
+@pytest.mark.parametrize("limit", HTTP)
+def test_a_request_past_a_limit_is_refused_by_name(server, limit):
+    make, status, words = HTTP[limit]
+    response = server.post(CHAT, data=make())
+    assert response.status_code == status and words in response.json()["error"]["message"], response.text
+
+
+def delimited(field, content):
+    """A protobuf field with a length, written by hand: the real classes would take gigabytes here too."""
+    length = bytes(len(content) >> shift & 0x7F | (shift < 28) << 7 for shift in range(0, 35, 7))
+    return bytes([field << 3 | 2]) + length + content
+
+
+GRPC = {
+    "bytes": ("Tokenize", lambda: delimited(1, bytes(129 * MIB)), "128 MiB"),
+    "messages": ("Chat", lambda: b"\x0a\x00" * 30_000_000, "2000000"),
+    "parts of one message": ("StreamChat", lambda: delimited(1, b"\x12\x00" * 30_000_000), "2000000"),
+    "token ids": ("Detokenize", lambda: delimited(1, bytes(2_000_001)), "2000000"),
+}
+
+
+@pytest.mark.parametrize("limit", GRPC)
+def test_a_grpc_message_past_a_limit_is_refused_by_name(server, limit):
+    method, make, words = GRPC[limit]
+    with grpc.insecure_channel(server.grpc_address) as channel, pytest.raises(grpc.RpcError) as refusal:
+        channel.unary_unary(f"/sublet.v1.Inference/{method}")(make(), timeout=PATIENCE)
+    assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT and words in refusal.value.details()

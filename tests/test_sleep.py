@@ -1,0 +1,112 @@
+"""--sleep-idle-seconds ends the decoder and the encoder, and so frees all that they hold."""
+
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import Server, models, run_sublet, same_result, user, wait_until
+from harness.pictures import noise
+from harness.usage import MIB, Usage
+
+SIZES = ("-c", 1024, "-np", 2, "-t", 1, "--image-max-tokens", 16, "--metrics", "--sleep-idle-seconds", 1)
+QUESTION = [user(noise(1), "What is this?")]
+RELEASE = "stopping the models"
+
+
+@pytest.fixture
+def sleeper():
+    with Server(*models.tiny().flags, *SIZES) as server:
+        yield server
+        print(server.log)
+
+
+def is_sleeping(server):
+    return server.get("/props").json()["is_sleeping"]
+
+
+def wait_for_sleep(server):
+    wait_until(lambda: is_sleeping(server) and set(server.services()) == {"gateway"}, "the models have gone")
+
+
+def test_twenty_rounds_fall_to_the_same_floor_and_wake_with_drafts(sleeper):
+    first, floors = sleeper.chat(QUESTION), []
+    for _ in range(20):
+        wait_for_sleep(sleeper)
+        floors.append(Usage.of(sleeper.services()["gateway"]))
+        reply = sleeper.chat(QUESTION)
+        assert same_result(reply, first) and reply.drafted > 0 and "lease_in_ms" in reply.timings
+    early, late = Usage.median(floors[:5]), Usage.median(floors[-5:])
+    assert late.memory < early.memory + 4 * MIB and late.descriptors <= early.descriptors
+    assert "starting it again" not in sleeper.log
+
+
+def test_requests_that_arrive_just_as_the_release_starts_are_answered(sleeper):
+    first = sleeper.chat(QUESTION)
+
+    def ask_after(seconds):
+        time.sleep(seconds)
+        return sleeper.chat(QUESTION)
+
+    # Around the moment of the decision, and then while the processes are ending.
+    for seconds in 0.99, 1.0, 1.005:
+        assert same_result(ask_after(seconds), first)
+    releases = sleeper.log.count(RELEASE)
+    while sleeper.log.count(RELEASE) == releases:
+        assert sleeper.health() == 200
+    with ThreadPoolExecutor(4) as clients:
+        for reply in clients.map(ask_after, [0, 0.002, 0.01, 0.05]):
+            assert same_result(reply, first) and reply.drafted > 0
+
+
+def test_looking_at_a_sleeping_server_does_not_wake_it_and_tokenizing_does(sleeper):
+    sleeper.chat(QUESTION)
+    awake = sleeper.get("/props").json()
+    wait_for_sleep(sleeper)
+    assert sleeper.get("/health").json() == {"status": "ok"}
+    assert sleeper.get("/props").json() == awake | {"is_sleeping": True}
+    assert sleeper.get("/v1/models").json()["data"][0]["meta"]["n_ctx"] == 1024
+    assert [slot["n_prompt_tokens"] for slot in sleeper.get("/slots").json()] == [0, 0]
+    assert "llamacpp:tokens_predicted_total 12\n" in sleeper.get("/metrics").text
+    assert "waking" not in sleeper.log
+    assert len(sleeper.post("/tokenize", {"content": "Hello"}).json()["tokens"]) == 5
+    assert "waking" in sleeper.log
+
+
+def test_a_reply_that_outlasts_the_idle_time_keeps_it_awake(sleeper):
+    sleeper.chat("Hello")
+    with sleeper.try_chat("Go on", stream=True, max_tokens=900, logprobs=False) as response:
+        decoder, releases = sleeper.services()["decoder"], sleeper.log.count(RELEASE)
+        decoder.suspend()
+        time.sleep(1.5)
+        decoder.resume()
+        assert response.text.endswith("data: [DONE]\n\n") and sleeper.log.count(RELEASE) == releases
+
+
+def test_a_gateway_that_is_killed_in_its_sleep_comes_back_awake_and_a_stop_needs_no_waking(sleeper):
+    wait_for_sleep(sleeper)
+    gateway = sleeper.services()["gateway"]
+    gateway.kill()
+    wait_until(lambda: not gateway.is_running() and sleeper.health() == 200, "the gateway is replaced")
+    assert sleeper.chat(QUESTION).drafted > 0
+    wait_for_sleep(sleeper)
+    sleeper.process.terminate()
+    assert sleeper.process.wait(60) == 0
+
+
+def test_a_failed_waking_is_a_503_and_is_tried_again(tmp_path):
+    model = shutil.copy(models.tiny().model, tmp_path / "model.gguf")
+    with Server("-m", model, *SIZES) as server:
+        wait_for_sleep(server)
+        hidden = model.rename(tmp_path / "hidden")
+        assert (server.try_chat("Hello").status_code, server.health()) == (503, 503)
+        hidden.rename(model)
+        server.wait_healthy()
+        assert server.chat("Hello").drafted > 0
+
+
+@pytest.mark.parametrize("mode", [("--single-process",), ("decoder", "--sockets", "@unused")], ids=["single", "lone"])
+def test_it_is_refused_where_no_launcher_could_end_the_processes(mode):
+    result = run_sublet(*mode, *models.tiny().flags, *SIZES)
+    assert result.returncode == 2 and result.stderr.count("\n") == 1 and "--sleep-idle-seconds" in result.stderr
