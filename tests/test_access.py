@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import socket
 import subprocess
 
@@ -197,3 +198,24 @@ def test_a_stopping_server_lets_replies_finish_and_tells_those_it_cuts_off(small
             *_, last = stream
         assert last == "[DONE]" if finishes else last["error"]["type"] == "unavailable_error"
         assert server.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can call as another user")
+@pytest.mark.parametrize("name", ["decoder", "encoder", "arena"])
+def test_the_inner_sockets_serve_only_their_owner(server, name):
+    command = server.services()["decoder"].cmdline()
+    address = command[command.index("--sockets") + 1].replace("@", "\0") + f"/{name}"
+
+    def is_turned_away(user):
+        with socket.socket(socket.AF_UNIX) as client:
+            os.seteuid(user)
+            try:
+                client.connect(address)
+            finally:
+                os.seteuid(0)
+            client.settimeout(PATIENCE if user else 0.5)
+            with contextlib.suppress(TimeoutError):
+                return client.recv(1) == b""
+        return False
+
+    assert is_turned_away(65534) and not is_turned_away(0)

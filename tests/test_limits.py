@@ -1,5 +1,6 @@
 """Past each limit comes a refusal that names it, from services whose memory is capped, and which all live on."""
 
+import contextlib
 import json
 import resource
 
@@ -13,6 +14,7 @@ from harness.server import PATIENCE
 from harness.usage import MIB, status_bytes
 
 CHAT = "/v1/chat/completions"
+QUEUE = 8
 # What each service may take beyond its idle size. The cap counts address space too, of which the decoder reserves much:
 # a stack of 256 MiB for templates, and tens of MiB for each graph.
 ROOM = {"gateway": 512 * MIB, "encoder": 512 * MIB, "decoder": 1024 * MIB}
@@ -20,7 +22,8 @@ ROOM = {"gateway": 512 * MIB, "encoder": 512 * MIB, "decoder": 1024 * MIB}
 
 @pytest.fixture(scope="module")
 def capped():
-    with Server(*models.tiny().flags, "-c", 4096, "-np", 1, "-t", 1, "--image-max-tokens", 16) as server:
+    sizes = ("-c", 4096, "-np", 1, "-t", 1, "--image-max-tokens", 16, "--max-queue", QUEUE)
+    with Server(*models.tiny().flags, *sizes) as server:
         wait_until(lambda: "all services are ready" in server.log, "the launcher has seen that")
         server.chat([user(noise(0))])
         for name, process in server.services().items():
@@ -78,6 +81,22 @@ def test_a_request_past_a_limit_is_refused_by_name(server, limit):
     make, status, words = HTTP[limit]
     response = server.post(CHAT, data=make())
     assert response.status_code == status and words in response.json()["error"]["message"], response.text
+
+
+def test_more_inputs_to_embed_than_the_limit_are_refused(server):
+    response = server.post("/v1/embeddings", {"input": ["a"] * 2049})
+    assert response.status_code == 400 and "2048" in response.text
+
+
+def test_a_flood_fills_the_queue_and_the_rest_is_told_to_come_back(server):
+    with contextlib.ExitStack() as streams:
+        flood = [
+            streams.enter_context(server.try_chat("Go on", max_tokens=4000, stream=True)) for _ in range(4 * QUEUE)
+        ]
+        assert [response.status_code for response in flood[:QUEUE]] == [200] * QUEUE
+        assert {response.headers["Retry-After"] for response in flood if response.status_code != 200} == {"1"}
+        assert {response.status_code for response in flood} == {200, 429}
+    wait_until(lambda: server.try_chat("Room again").status_code == 200, "the queue has room")
 
 
 def delimited(field, content):
