@@ -11,10 +11,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from harness import Server, user, wait_until
+from harness import Server, scripted, user, wait_until
 from harness.cache import ROOT
 from harness.pictures import card, encode, noise
 from harness.rpc import protos
+from harness.scripted import PAINT
 from harness.server import PATIENCE
 
 Health = health_pb2.HealthCheckResponse
@@ -68,6 +69,31 @@ def test_a_rendered_prompt_continues_as_its_chat_does(stub):
         completion = protos().CompletionRequest(prompt=[part], options=request.options)
         assert list(stub.Complete(completion).tokens) == expected
         assert [token for event in stub.StreamComplete(completion) for token in event.delta.tokens] == expected
+
+
+def test_a_tool_round_trip_gives_the_prompt_of_the_same_chat_over_http(qwen):
+    function, steer = PAINT["function"], scripted.options(("thought", "call"))["logit_bias"]
+    biases = {"items": [{"token": int(token), "bias": bias} for token, bias in steer.items()]}
+    request = chat("Paint it.", max_tokens=100, sampling={"temperature": 0, "logit_bias": biases})
+    request.tools.add(
+        name="paint", description=function["description"], parameters_json=json.dumps(function["parameters"])
+    )
+    with grpc.insecure_channel(qwen.grpc_address) as channel:
+        stub = protos().InferenceStub(channel)
+        reply = stub.Chat(request)
+        (call,) = reply.tool_calls
+        assert (call.name, json.loads(call.arguments_json)) == ("paint", {"colour": "red", "coats": 2})
+        assert reply.summary.finish == protos().FINISH_TOOL_CALLS
+        request.messages.add(role="ROLE_ASSISTANT", reasoning=reply.reasoning, tool_calls=[call])
+        request.messages.add(role="ROLE_TOOL", tool_call_id=call.id, content=[{"text": "now dry"}])
+        prompt = stub.ApplyTemplate(request).text
+        assert stub.Chat(request).summary.timings.generated_tokens > 0
+
+    called = {"id": call.id, "function": {"name": call.name, "arguments": call.arguments_json}}
+    answer = {"role": "assistant", "reasoning_content": reply.reasoning, "tool_calls": [called]}
+    result = {"role": "tool", "tool_call_id": call.id, "content": "now dry"}
+    assert "now dry" in prompt
+    assert prompt == scripted.rendered(qwen, [user("Paint it."), answer, result], tools=[PAINT])
 
 
 def test_a_schema_is_enforced(stub):

@@ -135,3 +135,15 @@ def test_the_flags_give_several_hosts_and_stop_strings_that_a_request_can_replac
         assert server.post("/completion", count).json()["content"] == "one "
         server.url = f"http://127.0.0.2:{server.port}"
         assert server.post("/completion", count | {"stop": ["three"]}).json()["content"] == "one two "
+
+
+def test_the_timings_of_a_completion_s_progress_grow_with_it(server):
+    asked = {"prompt": "Go on", "n_predict": 1, "cache_prompt": False, "stream": True}
+    with server.post("/completion", asked | {"return_progress": True, "timings_per_token": True}) as response:
+        first, last = [chunk["timings"] for chunk in events(response) if "prompt_progress" in chunk]
+    assert (first["prompt_n"], first["prompt_ms"], last["prompt_n"]) == (0, 0, 5) and last["prompt_ms"] > 0
+
+
+def test_a_user_s_message_without_content_is_refused_in_anthropic_s_dialect_too(server):
+    response = server.post("/v1/messages", {"max_tokens": 1, "messages": [{"role": "user", "contents": "Hi"}]})
+    assert response.status_code == 400 and "messages[0].content" in response.text

@@ -9,7 +9,7 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
     /// The prompt leaves no room for a reply.
-    #[error("the prompt has {prompt} tokens, which leaves no room for a reply in the context of {context} tokens")]
+    #[error("the prompt of {prompt} tokens is too large: the context holds {context}, any reply included")]
     ContextExceeded {
         /// The prompt's length, pictures included.
         prompt: TokenCount,

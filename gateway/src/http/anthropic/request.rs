@@ -32,6 +32,9 @@ pub fn read(body: &Field) -> Result<Request<Picture>, Error> {
 fn turn(conversation: &mut Conversation, field: &Field) -> Result<(), Error> {
     let mut message = Message { role: conversation::role(field)?, ..Message::default() };
     let content = field.at("content")?;
+    if message.role != Role::Assistant && field.value.get("content").is_none() {
+        return Err(content.expected("a string or an array"));
+    }
     if !content.value.is_array() {
         let content = conversation.content(&content, part)?;
         conversation.say(message.role, content);

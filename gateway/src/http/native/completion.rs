@@ -1,12 +1,14 @@
 //! `POST /completion`.
 
+use std::time::Duration;
+
 use axum::Json;
 use axum::extract::State;
 use axum::response::IntoResponse;
 use bytes::Bytes;
 use futures::future::try_join_all;
 use serde_json::{Value, json};
-use sublet_domain::{ChosenToken, Delta, Error, Event, Request, TokenCount};
+use sublet_domain::{ChosenToken, Delta, Error, Event, Request, Timings, TokenCount};
 
 use super::Echo;
 use crate::backend::Reply;
@@ -113,7 +115,11 @@ impl Narrator for Chunks {
         match event {
             Event::Accepted { .. } => {}
             Event::Progress(progress) => {
-                let mut chunk = self.partial(index, &Delta::default());
+                let (cached, read) =
+                    (progress.cached, TokenCount(progress.processed.0.saturating_sub(progress.cached.0)));
+                let prompt_time = if read.0 == 0 { Duration::ZERO } else { progress.elapsed };
+                let timings = Timings { cached, read, prompt_time, ..Timings::default() };
+                let mut chunk = self.partial(index, &Delta { timings, ..Delta::default() });
                 chunk["prompt_progress"] = report::progress(&progress);
                 out.data(&chunk);
             }
