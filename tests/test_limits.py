@@ -7,7 +7,7 @@ import resource
 import grpc
 import pytest
 
-from harness import Server, models, user, wait_until
+from harness import Server, models, scripted, user, wait_until
 from harness.chat import chat_body
 from harness.pictures import noise, png_header
 from harness.server import PATIENCE
@@ -23,6 +23,7 @@ ROOM = {"gateway": 512 * MIB, "encoder": 512 * MIB, "decoder": 1024 * MIB}
 @pytest.fixture(scope="module")
 def capped():
     sizes = ("-c", 4096, "-np", 1, "-t", 1, "--image-max-tokens", 16, "--max-queue", QUEUE)
+    sizes += ("--chat-template-file", scripted.template(scripted.QWEN))
     with Server(*models.tiny().flags, *sizes) as server:
         wait_until(lambda: "all services are ready" in server.log, "the launcher has seen that")
         server.chat([user(noise(0))])
@@ -55,12 +56,25 @@ def optional_properties(count):
     return {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(count)}}
 
 
+def with_tool(parameters):
+    return body(tools=[{"type": "function", "function": {"name": "f", "parameters": parameters}}])
+
+
+def read_again_and_again(schema):
+    """Every alternative is read together with the rest of the schema."""
+    return body(json_schema=schema | {"anyOf": [True] * 50_000})
+
+
 HTTP = {
     "body": (lambda: (bytes(MIB) for _ in range(1024)), 413, "128 MiB"),
     "values": (lambda: b'{"a": [' + b"0," * 20_000_000 + b"0]}", 400, "2000000"),
     "JSON depth": (lambda: b'{"a": ' + b"[" * 10_000_000, 400, "limit of 100"),
     "schema depth": (body(json_schema=nested(70)), 400, "64"),
     "schema size": (body(json_schema=optional_properties(20_000)), 400, "too large"),
+    "schema that holds itself": (with_tool({"oneOf": ["a", 10], "not": {}, "$ref": "#"}), 400, "too large"),
+    "schema format": (read_again_and_again({"type": "string", "format": "x" * MIB}), 400, "too large"),
+    "schema required": (read_again_and_again({"required": ["a"] * 100_000}), 400, "too large"),
+    "schema types": (read_again_and_again({"type": ["null"] * 100_000}), 400, "too large"),
     "grammar size": (body(grammar="root ::= " + '"a" ' * 1_100_000), 400, "4 MiB"),
     "grammar depth": (body(grammar="root ::= " + "(" * 1_000_000), 400, "200"),
     "pictures": (body([user(*[png_header(8000, 8000)] * 257)]), 400, "256"),

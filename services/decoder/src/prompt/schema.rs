@@ -13,6 +13,8 @@ const DEEPEST: usize = 64;
 const MOST_DEFINITIONS: usize = 2000;
 /// The grammar's limit on the least number of repetitions.
 const MOST_REPETITIONS: u64 = 2000;
+/// About how many keywords are looked for in each part of a schema.
+const LOOK_UPS: usize = 32;
 const TYPES: [&str; 7] = ["object", "array", "string", "integer", "number", "boolean", "null"];
 /// The keywords that no grammar made here can enforce.
 const BEYOND_REACH: [&str; 10] = [
@@ -127,7 +129,7 @@ impl<'a> Rewriter<'a> {
                 self.wanted.push((target, reference));
                 self.allowance.definitions + self.wanted.len() - 1
             });
-            self.spend(if number < MOST_DEFINITIONS { 16 } else { usize::MAX }, path)?;
+            self.spend(if number < MOST_DEFINITIONS { 16 + reference.len() } else { usize::MAX }, path)?;
             return Ok(object(json!({"$ref": format!("#/$defs/d{number}")})));
         }
         schemas.iter().try_for_each(|schema| self.gather(schema, &mut parts, path, depth))?;
@@ -151,9 +153,13 @@ impl<'a> Rewriter<'a> {
         parts.objects.push(object);
         parts.choices.extend(["anyOf", "oneOf"].iter().filter_map(|&key| Some(&object.get(key)?.as_array()?[..])));
         if let Some(reference) = object.get("$ref") {
+            self.spend(breadth(reference), path)?;
             match reference.as_str().and_then(|reference| self.resolve(reference)) {
                 Some(target) => self.gather(target, parts, path, depth + 1)?,
-                None => self.give_up(path, &format!("refers to {reference}, which is not in the schema"))?,
+                None => {
+                    let reference = reference.as_str().unwrap_or("something that is no string");
+                    self.give_up(path, &format!("refers to {reference:?}, which is not in the schema"))?;
+                }
             }
         }
         let mut all = object.get("allOf").and_then(Value::as_array).into_iter().flatten();
@@ -183,12 +189,15 @@ impl<'a> Rewriter<'a> {
     }
 
     fn typed(&mut self, parts: &Parts<'a>, path: &str, depth: usize) -> Result<Object, String> {
+        // Each alternative of a choice reads the same parts again.
+        let read = ["type", "required", "properties", "format", "pattern"].into_iter().flat_map(|key| parts.all(key));
+        self.spend(LOOK_UPS * parts.objects.len() + read.map(breadth).sum::<usize>(), path)?;
         let trivial = |value: &Value| *value == false || *value == 0;
         for keyword in BEYOND_REACH.iter().filter(|keyword| !parts.all(keyword).all(trivial)) {
             self.give_up(path, &format!("has `{keyword}`, which cannot be enforced"))?;
         }
-        let listed = parts.get("enum").and_then(Value::as_array).filter(|values| !values.is_empty()).cloned();
-        if let Some(values) = parts.get("const").map(|value| vec![value.clone()]).or(listed) {
+        let listed = parts.get("enum").and_then(Value::as_array).filter(|values| !values.is_empty());
+        if let Some(values) = parts.get("const").map(std::slice::from_ref).or(listed.map(Vec::as_slice)) {
             let simple = json!({"enum": values});
             self.spend(simple.to_string().len(), path)?;
             return Ok(object(simple));
@@ -351,6 +360,16 @@ impl<'a> Rewriter<'a> {
             || format!("{} makes the request's schemas too large for a grammar", path.trim_end_matches('/'));
         self.allowance.work = self.allowance.work.checked_sub(work).ok_or_else(too_large)?;
         Ok(())
+    }
+}
+
+/// The work of reading `value`, without the schemas in it.
+fn breadth(value: &Value) -> usize {
+    match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(|item| 1 + item.as_str().map_or(0, str::len)).sum(),
+        Value::Object(fields) => fields.keys().map(|name| 1 + name.len()).sum(),
+        _ => 0,
     }
 }
 
