@@ -29,8 +29,11 @@ def main() -> None:
         trace = response.value.headers["x-trace-id"]
         wait_until(lambda: ("sublet-decoder", "decode") in collector.spans(trace), "Jaeger has the trace")
         page.set_viewport_size({"width": 1400, "height": 960})
-        page.add_init_script("localStorage.setItem('spanNameColumnWidth', 0.38)")
         page.goto(f"{collector.url}/trace/{trace}")
+        # Widens the column of names.
+        page.locator("[class*=Resizer--dragger]").dispatch_event("mousedown", {"button": 0, "clientX": 350})
+        page.mouse.move(540, 400, steps=5)
+        page.mouse.up()
         page.get_by_text("lease.swap_in").click()
         page.wait_for_timeout(1000)
         page.screenshot(path=ROOT / "docs/jaeger.png")

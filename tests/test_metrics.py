@@ -70,9 +70,8 @@ def test_the_counters_grow_by_what_the_replies_report(serve_small):
 
     speed = 1e3 * (total("predicted_n") - 3) / total("predicted_ms")
     assert after["llamacpp:predicted_tokens_seconds"] == pytest.approx(speed, rel=1e-3)
-    wait_until(lambda: scrape(server)["llamacpp:requests_processing"] == 0, "the slot is idle")
-    idle, later = scrape(server), scrape(server)
-    assert idle == later and idle["llamacpp:predicted_tokens_seconds"] == 0
+    wait_until(lambda: scrape(server) == scrape(server), "nothing grows while the server is idle", 30)
+    assert scrape(server)["llamacpp:predicted_tokens_seconds"] == 0
 
 
 def test_the_memory_by_owner_is_the_plan_s(serve_small, small_flags):

@@ -115,7 +115,7 @@ impl Meter {
         if !cost.lease_out.is_zero() {
             totals.lease_wait.add(cost.lease_wait);
             totals.swap.add(cost.lease_in + cost.lease_out);
-            totals.swapped = totals.swapped + cost.uploaded;
+            totals.swapped += cost.uploaded;
         }
     }
 
