@@ -105,3 +105,9 @@ def test_the_planned_arena_holds_a_whole_micro_batch(small, micro_batch):
     # With no encoder and a short context, the model's own pass sets the arena's size.
     with Server("-m", small.model, "-c", "4096", "-np", "1", "-t", "1", "-ub", micro_batch) as server:
         assert server.chat("x" * (micro_batch + 50), max_tokens=2).usage["completion_tokens"] == 2
+
+
+def test_passes_that_give_no_logits_may_follow_each_other(small):
+    """Without drafts such a pass is cut down so far that nothing reads its attention mask, which still grows."""
+    with Server("-m", small.model, "-c", 2048, "-ub", 256, "-t", 1, "--spec-type", "none") as server:
+        assert server.chat("x" * 900, max_tokens=1).prompt_tokens > 900

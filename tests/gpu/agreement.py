@@ -14,41 +14,53 @@ import numpy as np
 from gpu.rig import POISON, Rig
 from gpu.servers import Json, Server, letters, new_picture, text
 
+Scored = list[tuple[str, float]]
 
-def logprobs(server: Server, contents: list[str | list[Json]]) -> list[float]:
-    """Of the runner-up at each token, which is what the context moves. Each prompt runs alone, then all at once."""
 
-    def ask(content: str | list[Json]) -> list[float]:
-        reply = server.chat(content, 32, logprobs=True, top_logprobs=2, cache_prompt=False)
-        return [token["top_logprobs"][1]["logprob"] for token in reply["choices"][0]["logprobs"]["content"]]
+def scored(server: Server, content: str | list[Json], tokens: int) -> Scored:
+    """A reply's tokens, each with the logprob of the runner-up, which is what the context moves."""
+    reply = server.chat(content, tokens, logprobs=True, top_logprobs=2, cache_prompt=False)
+    return [(each["token"], each["top_logprobs"][1]["logprob"]) for each in reply["choices"][0]["logprobs"]["content"]]
 
+
+def alone_and_at_once(server: Server, contents: list[str | list[Json]]) -> list[Scored]:
     with ThreadPoolExecutor(len(contents)) as pool:
-        return [value for reply in [*map(ask, contents), *pool.map(ask, contents)] for value in reply]
+        alone = [scored(server, content, 32) for content in contents]
+        return alone + list(pool.map(lambda content: scored(server, content, 32), contents))
+
+
+def distance(replies: list[Scored], references: list[Scored]) -> Json:
+    """The differences up to and at the token where two replies part, and the runners-up at each parting."""
+    differences, partings = [], []
+    for reply, reference in zip(replies, references, strict=True):
+        for (token, value), (other_token, other_value) in zip(reply, reference, strict=True):
+            differences.append(abs(value - other_value))
+            if token != other_token:
+                partings.append([value, other_value])
+                break
+    return {"mean": fmean(differences), "most": max(differences), "tokens": len(differences), "partings": partings}
 
 
 def decoder(rig: Rig) -> Json:
-    """On the small model, whose output depends on its context. The last figure shows what a wrong state would look like."""
+    """On the small model, whose output depends on its context. The last figure shows what a wrong state looks like."""
     contents: list[str | list[Json]] = [letters(20), [new_picture(512), text(letters(30))], letters(700), letters(3000)]
     small = replace(rig, models=rig.models / "small")
-    flags = "-c 16384 --spec-draft-n-min 3 --spec-draft-n-max 3"
+    sizes = "-c 16384 --image-max-tokens 256"
+    flags = f"{sizes} --spec-draft-n-min 3 --spec-draft-n-max 3"
     starting = [
         small.sublet(flags, env=POISON),
-        small.sublet("-c 16384 --spec-type none", env=POISON),
+        small.sublet(f"{sizes} --spec-type none", env=POISON),
         small.sublet(flags, env={"SUBLET_STOCK_KERNELS": "1"}),
         small.sublet(f"{flags} --device none -t 4"),
     ]
     with ExitStack() as stack:
-        own, plain, stock, cpu = (logprobs(stack.enter_context(server), contents) for server in starting)
-
-    def distance(values: list[float], reference: list[float]) -> float:
-        return fmean(abs(value - other) for value, other in zip(values, reference, strict=True))
-
+        own, plain, stock, cpu = (alone_and_at_once(stack.enter_context(server), contents) for server in starting)
     return {
         "stock_from_cpu": distance(stock, cpu),
         "own_from_cpu": distance(own, cpu),
         "own_without_drafts_from_cpu": distance(plain, cpu),
         "own_from_stock": distance(own, stock),
-        "another_prompt": distance(cpu[32:] + cpu[:32], cpu),
+        "another_prompt": distance(own[1:] + own[:1], own),
     }
 
 
@@ -60,7 +72,9 @@ def embeddings_of(rig: Rig, models: Path, width: int, height: int) -> Json:
     folder = rig.sublet_path.parent
     command = [folder / "compare_embeddings", folder / "libggml-cuda.so", models / "model.gguf", models / "mmproj.gguf"]
     env = os.environ | {"LD_LIBRARY_PATH": f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
-    result: Json = json.loads(subprocess.check_output([*map(str, command), str(width), str(height)], input=pixels, env=env))
+    result: Json = json.loads(
+        subprocess.check_output([*map(str, command), str(width), str(height)], input=pixels, env=env)
+    )
     return result
 
 

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from gpu import agreement, card, memory, profiling, speed
+from gpu import agreement, card, faults, memory, profiling, speed
 from gpu.rig import Rig
 from gpu.servers import Json
 
@@ -25,7 +25,8 @@ PARTS: dict[str, Callable[[Rig], Json]] = {
     "after-pictures": speed.after_pictures,
     "one-client": speed.one_client,
     "several-clients": speed.several_clients,
-    "alone": speed.alone,
+    "faults": faults.faults,
+    "draft-quality": speed.draft_quality,
     "profile": profiling.profile,
 }
 

@@ -5,9 +5,13 @@ from statistics import median
 
 from gpu.rig import SUBLET_FLAGS, Rig
 from gpu.servers import Json, letters, new_picture, text
+from models.shaped import DRAFT_DIMS, set_draft_dims
 
-SINGLE = "decode-greedy,decode-sampled,deep-greedy,deep-sampled,prompt,picture-64,picture-1024,picture-2048,seen-picture"
+SINGLE = (
+    "decode-greedy,decode-sampled,deep-greedy,deep-sampled,prompt,picture-64,picture-1024,picture-2048,seen-picture"
+)
 SEVERAL = "clients,gap-prompt,gap-pictures"
+RUNS = "--runs 3 --tokens 600"
 SAME_CACHE = "-c 262144 -ctk q4_0 -ctv q4_0 -fa on"
 
 
@@ -36,8 +40,8 @@ def against_peer(rig: Rig, measures: str, sublet_flags: str, peer_flags: str) ->
     with ExitStack() as stack:
         sublet, large, small = [stack.enter_context(each) for each in starting]
         return {
-            "-ub 2048": rig.bench([sublet, large], f"--only {measures} --runs 3"),
-            "-ub 512": rig.bench([small], f"--only {measures} --runs 3"),
+            "-ub 2048": rig.bench([sublet, large], f"--only {measures} {RUNS}"),
+            "-ub 512": rig.bench([small], f"--only {measures} {RUNS}"),
         }
 
 
@@ -49,7 +53,16 @@ def several_clients(rig: Rig) -> Json:
     return against_peer(rig, SEVERAL, "-np 4", "-np 4 -kvu")
 
 
-def alone(rig: Rig) -> Json:
-    """Sublet by itself, for tuning."""
-    with rig.sublet(f"{SAME_CACHE} -np 4") as server:
-        return rig.bench([server], f"--only {SINGLE},{SEVERAL} --runs 2 --tokens 600 --depth 32768")
+def draft_quality(rig: Rig) -> Json:
+    """Drafting on against off, with heads from useless to perfect. It rewrites the head in the model file."""
+    results = {}
+    try:
+        for dims in (1, 12, 18, 2048):
+            set_draft_dims(rig.models / "model.gguf", dims)
+            with rig.sublet(f"{SAME_CACHE} -np 1", vision=False) as server:
+                results[f"{dims} dimensions"] = rig.bench(
+                    [server], "--compare-drafts --only decode-greedy --runs 2 --tokens 500"
+                )
+    finally:
+        set_draft_dims(rig.models / "model.gguf", DRAFT_DIMS)
+    return results

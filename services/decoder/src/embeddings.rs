@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sublet_domain::{Embeddings, Error, Media};
-use sublet_proto::v1::{EncodeRequest, EncodeResponse, encoder_client};
+use sublet_proto::v1::{EncodeRequest, encoder_client};
 use sublet_sockets::{MAX_MESSAGE_BYTES, Socket, Sockets};
 use tonic::transport::Channel;
 use tonic::{Code, Status};
@@ -48,18 +48,21 @@ impl EncoderClient {
             Err(status) if status.code() == Code::NotFound => self.call(media, media.data.clone()).await,
             answer => answer,
         };
-        let answer = answer.map_err(|status| sublet_proto::from_status(status, "encoder"))?;
-        let mut values = vec![0f32; answer.values.len() / size_of::<f32>()];
-        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut values);
-        bytes.copy_from_slice(&answer.values[..bytes.len()]);
-        Ok(Embeddings { values: Arc::new(values), cost: answer.cost.map(Into::into) })
+        answer.map_err(|status| sublet_proto::from_status(status, "encoder"))
     }
 
-    async fn call(&self, media: &Media, data: bytes::Bytes) -> Result<EncodeResponse, Status> {
+    async fn call(&self, media: &Media, data: bytes::Bytes) -> Result<Embeddings, Status> {
         let request = EncodeRequest { id: media.id.0.to_vec().into(), data };
-        let mut client =
-            encoder_client::EncoderClient::new(self.channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        Ok(client.encode(sublet_telemetry::traced(request)).await?.into_inner())
+        let mut client = encoder_client::EncoderClient::new(self.channel.clone());
+        let mut pieces = client.encode(sublet_telemetry::traced(request)).await?.into_inner();
+        let (mut values, mut cost) = (Vec::new(), None);
+        while let Some(piece) = pieces.message().await? {
+            let total = usize::try_from(piece.total_bytes).unwrap_or(usize::MAX).min(MAX_MESSAGE_BYTES);
+            values.reserve_exact((total / size_of::<f32>()).saturating_sub(values.len()));
+            values.extend(piece.values.as_chunks().0.iter().map(|&bytes| f32::from_ne_bytes(bytes)));
+            cost = piece.cost;
+        }
+        Ok(Embeddings { values: Arc::new(values), cost: cost.map(Into::into) })
     }
 
     async fn until_serving(&self) {

@@ -10,7 +10,7 @@ use crate::contexts::Contexts;
 use crate::{Error, ModelConfig, Sizes};
 
 /// cuBLAS handles and workspaces, the kernels that get loaded, and CUDA graphs. No buffer list shows them.
-const CUDA_FIXED: Bytes = Bytes::mib(200);
+const CUDA_FIXED: Bytes = Bytes::mib(240);
 
 /// CUDA's pool holds a pass's activations once more, quantized and gathered by expert: about this many bytes for each
 /// element of a hidden state.
@@ -67,18 +67,25 @@ impl Planner {
         let target = contexts.target.memory_use()?;
         let head = contexts.head.as_ref().map(|head| head.memory_use()).transpose()?;
         let elements = contexts.max_rows * self.model.input_width();
-        // llama.cpp has measured its own graph. Ours keep a pass's hidden states to the end, and are laid out anew.
-        let with_slack = |scratch: Bytes| scratch + Bytes(scratch.0 / 100) + Bytes::of(2 * elements * size_of::<f32>());
+        let slack = self.layout_slack(sizes, contexts.max_rows)?;
         Ok(Footprint {
             weights: target.weights,
             cache: target.cache,
             draft_cache: head.map_or(Bytes(0), |head| head.cache),
-            scratch: with_slack(target.scratch),
-            draft_scratch: head.map_or(Bytes(0), |head| with_slack(head.scratch)),
+            scratch: target.scratch + slack,
+            draft_scratch: head.map_or(Bytes(0), |head| head.scratch + slack),
             pool: match self.model.backend().device() {
                 Device::Cpu => Bytes(0),
                 Device::Cuda => CUDA_FIXED + Bytes::of(elements * POOL_PER_ELEMENT),
             },
         })
+    }
+
+    /// llama.cpp measures one graph, and ggml's layout of another can leave more holes between the activations: a third
+    /// more has been seen. The attention mask and the rest of what grows with the context lie beside them either way.
+    fn layout_slack(&self, sizes: Sizes, rows: usize) -> Result<Bytes, Error> {
+        let shortest = Sizes { context: TokenCount::of(rows), slots: 1, draft_depth: 0, ..sizes };
+        let activations = Contexts::new(&self.model, &self.config, shortest)?.target.memory_use()?.scratch;
+        Ok(Bytes(activations.0 / 2))
     }
 }

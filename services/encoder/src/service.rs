@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, OnceLock};
 
+use futures::StreamExt;
+use futures::stream::BoxStream;
 use sublet_domain::{Media, MediaId};
 use sublet_proto::to_status;
 use sublet_proto::v1::{self, EncodeRequest, EncodeResponse, PrepareRequest, encoder_server};
@@ -10,6 +12,9 @@ use tracing::{Instrument, field, info_span};
 
 use crate::embeddings::Embeddings;
 use crate::pictures::{Pictures, id_of};
+
+/// Small enough to stay in the CPU's cache on its way through gRPC, and a whole number of floats.
+const PIECE_BYTES: usize = 256 << 10;
 
 /// Answers UNAVAILABLE until it is given its parts.
 #[derive(Clone, Default)]
@@ -41,7 +46,9 @@ impl encoder_server::Encoder for EncoderService {
         Ok(Response::new(Media { id, layout, data: bytes::Bytes::new() }.into()))
     }
 
-    async fn encode(&self, request: Request<EncodeRequest>) -> Result<Response<EncodeResponse>, Status> {
+    type EncodeStream = BoxStream<'static, Result<EncodeResponse, Status>>;
+
+    async fn encode(&self, request: Request<EncodeRequest>) -> Result<Response<Self::EncodeStream>, Status> {
         let (_, embeddings) = self.parts()?;
         let EncodeRequest { id, data } = request.into_inner();
         let id = MediaId(id[..].try_into().map_err(|_| Status::invalid_argument("a media id must have 32 bytes"))?);
@@ -49,6 +56,10 @@ impl encoder_server::Encoder for EncoderService {
         let found = embeddings.get(id, data).instrument(span.clone()).await.map_err(to_status)?;
         let (values, cost) = found.ok_or_else(|| Status::not_found("the picture is not known: send its file"))?;
         span.record("cached", cost.is_none());
-        Ok(Response::new(EncodeResponse { values, cost: cost.map(Into::into) }))
+        let pieces = (0..values.len()).step_by(PIECE_BYTES).map(move |start| {
+            let piece = values.slice(start..values.len().min(start + PIECE_BYTES));
+            Ok(EncodeResponse { values: piece, cost: cost.map(Into::into), total_bytes: values.len() as u64 })
+        });
+        Ok(Response::new(futures::stream::iter(pieces).boxed()))
     }
 }

@@ -97,3 +97,15 @@ struct Attention {
     int query_count, key_count;
     float scale;
 };
+
+struct Addition {
+    const float * left, * right;  // the right is repeated as often as needed
+    float * output;
+    unsigned count, right_count;
+};
+
+struct Narrowing {
+    Strided input;            // float
+    unsigned short * output;  // half: [batch][head][token][size]
+    unsigned size, tokens;
+};

@@ -1,12 +1,6 @@
 // A vision encoder's attention, on the tensor cores. ggml has no such kernel for heads of 72, and without grouped queries
 // it does not overlap loading with computing. The method is FlashAttention-2's (Dao, 2023).
 
-__device__ inline unsigned pack_halves(float low, float high) {
-    unsigned packed;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
-    return packed;
-}
-
 __device__ inline float power_of_two(float x) {
     float power;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
@@ -29,10 +23,6 @@ __device__ inline void load_matrices(unsigned * to, const void * row) {
 __device__ inline void load_transposed(unsigned * to, const void * row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
-}
-
-__device__ inline const char * own_head(const Strided & tensor) {
-    return tensor.data + blockIdx.y * tensor.head_bytes + blockIdx.z * tensor.batch_bytes;
 }
 
 // A warp has two tiles of 16 queries. Of each, a thread has rows `lane / 4` and eight further, and two of every 8 columns.

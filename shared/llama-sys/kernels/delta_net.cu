@@ -102,9 +102,8 @@ KERNEL(HEAD) delta_rule(const __grid_constant__ DeltaRule a) {
         }
         finish_copies();
         fetch(chunks[(start / CHUNK + 1) % 2], start + CHUNK);
-        const int count = min(CHUNK, a.tokens - start);
-#pragma unroll 2
-        for (int token = 0; token < count; token++) {
+        float * output = a.output + ((first_token + start) * a.heads + head) * HEAD + column;
+        const auto step = [&](int token) {
             float key[OWN], query[OWN], result[2];
 #pragma unroll
             for (int i = 0; i < OWN; i += 4) {
@@ -122,8 +121,16 @@ KERNEL(HEAD) delta_rule(const __grid_constant__ DeltaRule a) {
                 for (int i = 0; i < OWN; i++) state[c][i] += key[i] * delta, answer[i % 2] += state[c][i] * query[i];
                 result[c] = lane_sum<SHARERS>(answer[0] + answer[1]) * rsqrtf(HEAD);
             }
-            float * output = a.output + ((first_token + start + token) * a.heads + head) * HEAD + column;
-            if (row == 0) *reinterpret_cast<float2 *>(output) = make_float2(result[0], result[1]);
+            if (row == 0) *reinterpret_cast<float2 *>(output + token * a.heads * HEAD) = make_float2(result[0], result[1]);
+        };
+        if (start + CHUNK + a.state.snapshot_count <= a.tokens) {
+            // With no branch between them, one token's result is summed while the next is already under way.
+#pragma unroll
+            for (int token = 0; token < CHUNK; token++) step(token);
+            continue;
+        }
+        for (int token = 0; token < min(CHUNK, a.tokens - start); token++) {
+            step(token);
             const int snapshot = a.tokens - 1 - start - token;
             if (snapshot < a.state.snapshot_count) {
                 float * to = a.state.snapshots[snapshot] + static_cast<long long>(sequence) * state_size + in_state;

@@ -22,6 +22,17 @@ __device__ inline float from_half(unsigned short bits) {
     return value;
 }
 
+__device__ inline unsigned pack_halves(float low, float high) {
+    unsigned packed;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+    return packed;
+}
+
+// The head and batch of this block.
+__device__ inline const char * own_head(const Strided & tensor) {
+    return tensor.data + blockIdx.y * tensor.head_bytes + blockIdx.z * tensor.batch_bytes;
+}
+
 __device__ inline float sigmoid(float x) {
     return 1.0f / (1.0f + expf(-x));
 }

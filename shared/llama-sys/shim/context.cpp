@@ -1,5 +1,6 @@
 #include "context.h"
 
+#include "cells.hpp"
 #include "error.hpp"
 #include "llama-ext.h"
 #include "llama-model.h"
@@ -15,6 +16,10 @@ bool sublet_model_has_mtp_head(const llama_model * model) {
 
 bool sublet_model_computes_on_host(const llama_model * model) {
     return model->devices.empty() || model->has_tensor_overrides() || model->n_gpu_layers() <= model->hparams.n_layer_all;
+}
+
+bool sublet_context_cut(llama_context * context, llama_seq_id sequence, llama_pos position) {
+    return uint32_t(sequence) < llama_n_seq_max(context) && sublet::cut(llama_get_memory(context), sequence, position);
 }
 
 bool sublet_context_memory(const llama_context * context, ggml_backend_dev_t device, sublet_memory_use * use) {

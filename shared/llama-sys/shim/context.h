@@ -24,6 +24,9 @@ bool sublet_model_has_mtp_head(const struct llama_model * model);
 // Whether any layer computes on the CPU.
 bool sublet_model_computes_on_host(const struct llama_model * model);
 
+// Forgets a sequence from `position` on. Fails if there is no such sequence, or a recurrent state cannot go back there.
+bool sublet_context_cut(struct llama_context * context, llama_seq_id sequence, llama_pos position);
+
 // What a context and its model take on `device`, or would take if the model was loaded with `no_alloc`.
 bool sublet_context_memory(const struct llama_context * context, ggml_backend_dev_t device, sublet_memory_use * use);
 

@@ -50,7 +50,7 @@ void launch_all(ggml_backend_t backend, ggml_cgraph * graph) {
     int start = 0;
     for (int i = 0; i < graph->n_nodes; i++) {
         const ggml_tensor * node = graph->nodes[i];
-        const NodeKernel * kernel = node->op == GGML_OP_CUSTOM ? kernel_of(node) : attention_kernel(node);
+        const NodeKernel * kernel = node->op == GGML_OP_CUSTOM ? kernel_of(node) : substitute_for(node);
         const bool interrupted = current && current->must_wait && current->must_wait(node);
         if (!kernel && !interrupted) continue;
         launch_stock(backend, graph, start, i);

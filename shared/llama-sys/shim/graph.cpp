@@ -2,12 +2,15 @@
 
 #include <algorithm>
 
+#include "ggml-backend.h"
 #include "ggml-impl.h"
 
 namespace sublet {
 
 // CUDA sorts up to this many values in one small kernel.
 static constexpr int64_t MAX_BLOCKS = 1024;
+
+static constexpr int64_t MANY_TOKENS = 128;
 
 // The k best logits lie in the k blocks with the highest maxima, and sorting those maxima is cheap.
 Shortlist add_shortlist(ggml_context * context, ggml_cgraph * graph, ggml_tensor * logits, int64_t blocks_to_keep) {
@@ -28,6 +31,29 @@ Shortlist add_shortlist(ggml_context * context, ggml_cgraph * graph, ggml_tensor
     ggml_set_output(list.kept);
     ggml_build_forward_expand(graph, list.kept);
     return list;
+}
+
+static void look_up(ggml_tensor * rows, int thread, int threads, void *) {
+    const ggml_tensor * table = rows->src[0];
+    const auto * tokens = static_cast<const int32_t *>(rows->src[1]->data);
+    for (int64_t i = rows->ne[1] * thread / threads; i < rows->ne[1] * (thread + 1) / threads; i++) {
+        auto * row = reinterpret_cast<float *>(static_cast<char *>(rows->data) + i * rows->nb[1]);
+        ggml_get_type_traits(table->type)->to_float(static_cast<const char *>(table->data) + tokens[i] * table->nb[1], row, rows->ne[0]);
+    }
+}
+
+void spread_lookups(ggml_cgraph * graph) {
+    for (ggml_tensor ** at = graph->nodes; at != graph->nodes + graph->n_nodes; at++) {
+        ggml_tensor * node = *at;
+        if (node->op != GGML_OP_GET_ROWS || node->ne[1] < MANY_TOKENS || !ggml_is_matrix(node)) continue;
+        const ggml_tensor * table = node->src[0];
+        if (table->buffer && ggml_backend_buffer_is_host(table->buffer) && ggml_get_type_traits(table->type)->to_float &&
+            (node->src[1]->flags & GGML_TENSOR_FLAG_INPUT)) {
+            const ggml_custom_op_params params{look_up, GGML_N_TASKS_MAX, nullptr};
+            node->op = GGML_OP_CUSTOM;
+            ggml_set_op_params(node, &params, sizeof(params));
+        }
+    }
 }
 
 // Whether a node's result lands in memory that it does not own: a cache, or another node's result.

@@ -15,6 +15,9 @@ struct Shortlist {
 
 Shortlist add_shortlist(ggml_context * context, ggml_cgraph * graph, ggml_tensor * logits, int64_t blocks_to_keep);
 
+// Lets all threads share the look-up of many tokens in host memory. ggml gives it one.
+void spread_lookups(ggml_cgraph * graph);
+
 // Drops every node that neither writes to a cache nor leads to one of `results`. Inputs stay even if nothing reads
 // them, because llama.cpp fills them regardless; those in `optional_inputs` it fills only if they are allocated.
 void prune(ggml_cgraph * graph, const std::vector<ggml_tensor *> & results, const std::vector<ggml_tensor *> & optional_inputs);

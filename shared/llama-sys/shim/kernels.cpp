@@ -53,23 +53,6 @@ std::string compile(const char * source) {
     return result;
 }
 
-Strided strided(const ggml_tensor * tensor) {
-    return {static_cast<const char *>(tensor->data), int64_t(tensor->nb[1]), int64_t(tensor->nb[2]), int64_t(tensor->nb[3])};
-}
-
-bool is_aligned(const ggml_tensor * tensor, ggml_type type) {
-    const size_t bits = reinterpret_cast<size_t>(tensor->data) | tensor->nb[1] | tensor->nb[2] | tensor->nb[3];
-    return tensor->type == type && tensor->nb[0] == ggml_type_size(type) && bits % 16 == 0;
-}
-
-void attend(const ggml_tensor & node, cuda::Stream stream) {
-    const ggml_tensor * queries = node.src[0], * keys = node.src[1];
-    Attention arguments{strided(queries), strided(keys), strided(node.src[2]), static_cast<float *>(node.data), int(queries->ne[1]), int(keys->ne[1]), 0};
-    memcpy(&arguments.scale, node.op_params, sizeof(float));
-    const Grid grid{blocks_for(queries->ne[1], ATTENTION_QUERIES), queries->ne[2], queries->ne[3]};
-    launch(stream, queries->ne[0] == 72 ? "attention_72" : "attention_64", grid, ATTENTION_THREADS, arguments);
-}
-
 }  // namespace
 
 bool has_kernels(ggml_backend_t backend) {
@@ -97,18 +80,6 @@ const NodeKernel * kernel_of(const ggml_tensor * node) {
     const NodeKernel * kernel = nullptr;
     if (node->op == GGML_OP_CUSTOM) memcpy(&kernel, node->op_params, sizeof(kernel));
     return kernel;
-}
-
-const NodeKernel * attention_kernel(const ggml_tensor * node) {
-    static const NodeKernel kernel = attend;
-    if (node->op != GGML_OP_FLASH_ATTN_EXT || !(node->flags & GGML_TENSOR_FLAG_COMPUTE)) return nullptr;
-    const ggml_tensor * queries = node->src[0], * keys = node->src[1], * values = node->src[2];
-    // No mask, sinks, position bias or soft cap.
-    const bool plain = !node->src[3] && !node->src[4] && node->op_params[1] == 0 && node->op_params[2] == 0;
-    const bool shaped = (keys->ne[0] == 64 || keys->ne[0] == 72) && ggml_are_same_shape(keys, values) &&
-                        queries->ne[2] == keys->ne[2] && queries->ne[3] == keys->ne[3];
-    const bool laid_out = is_aligned(queries, GGML_TYPE_F32) && is_aligned(keys, GGML_TYPE_F16) && is_aligned(values, GGML_TYPE_F16);
-    return plain && shaped && laid_out ? &kernel : nullptr;
 }
 
 }  // namespace sublet

@@ -39,7 +39,7 @@ void assign_kernel(ggml_tensor * node, const NodeKernel * kernel);
 // The kernel that computes `node`, or null if ggml does.
 const NodeKernel * kernel_of(const ggml_tensor * node);
 
-// The kernel for an attention node that attention.cu can do, or null.
-const NodeKernel * attention_kernel(const ggml_tensor * node);
+// A kernel that computes one of ggml's own nodes faster, or null.
+const NodeKernel * substitute_for(const ggml_tensor * node);
 
 }  // namespace sublet

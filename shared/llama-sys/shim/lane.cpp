@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "context.h"
+#include "ggml-impl.h"
 #include "llama-model.h"
 
 namespace sublet {
@@ -17,15 +18,30 @@ bool Shape::operator==(const Shape & other) const {
            std::tie(other.rows, other.sequences, other.outputs, other.shortlist, other.hidden, other.embeddings);
 }
 
-Lane::Lane(llama_context & context, uint32_t max_rows) :
-    scheduler(context.get_sched()), context(context), model(context.get_model()), result(context.graph_max_nodes(max_rows) + SPARE_NODES) {}
-
-// The attention mask grows with the context, and pinning memory anew for each growth would stall the reply.
-static ggml_backend_buffer_t allocate_roomy(ggml_backend_buffer_type_t type, size_t size) {
-    return ggml_backend_buft_alloc_buffer(static_cast<ggml_backend_buffer_type_t>(type->context), 2 * size + (1 << 18));
+// llama.cpp allows for the whole model's tensors, and clearing room for that many nodes makes a head's lane slow to make.
+static uint32_t node_budget(const llama_context & context, uint32_t rows) {
+    const bool is_head = context.get_cparams().ctx_type == LLAMA_CONTEXT_TYPE_MTP;
+    return (is_head ? 1024 * context.get_model().hparams.n_layer_nextn : context.graph_max_nodes(rows)) + SPARE_NODES;
 }
 
-Lane::Lane(llama_context & context, const Shape & shape) : Lane(context, shape.rows) {
+HostScratch::HostScratch(ggml_backend_buffer_type_t pinned) : pinned(pinned), type(*pinned) {
+    type.context = this;
+    type.iface.alloc_buffer = [](ggml_backend_buffer_type_t type, size_t size) -> ggml_backend_buffer_t {
+        auto & self = *static_cast<HostScratch *>(type->context);
+        if (self.blocks.empty() || ggml_backend_buffer_get_size(self.blocks.back().get()) < size) {
+            ggml_backend_buffer_ptr block(ggml_backend_buft_alloc_buffer(self.pinned, 2 * size + (2 << 20)));
+            if (!block) return nullptr;
+            self.blocks.push_back(std::move(block));
+        }
+        ggml_backend_buffer_t block = self.blocks.back().get();
+        return ggml_backend_cpu_buffer_from_ptr(ggml_backend_buffer_get_base(block), ggml_backend_buffer_get_size(block));
+    };
+}
+
+Lane::Lane(llama_context & context, HostScratch * host_scratch, uint32_t max_rows) :
+    scheduler(context.get_sched()), context(context), model(context.get_model()), host_scratch(host_scratch), result(node_budget(context, max_rows)) {}
+
+Lane::Lane(llama_context & context, HostScratch * host_scratch, const Shape & shape) : Lane(context, host_scratch, shape.rows) {
     this->shape = shape;
     take_own_scheduler();
 }
@@ -39,11 +55,8 @@ void Lane::take_own_scheduler() {
         backends.push_back(ggml_backend_sched_get_backend(scheduler, i));
         types.push_back(ggml_backend_sched_get_buffer_type(scheduler, backends.back()));
     }
-    if (!model.devices.empty()) {
-        roomy_host_type = *types.back();
-        roomy_host_type.context = types.back();
-        roomy_host_type.iface.alloc_buffer = allocate_roomy;
-        types.back() = &roomy_host_type;
+    if (host_scratch) {
+        types.back() = &host_scratch->type;
     }
     own_scheduler.reset(ggml_backend_sched_new(backends.data(), types.data(), backends.size(), result.get_max_nodes(), false,
                                                context.get_cparams().op_offload));
@@ -98,7 +111,16 @@ void Lane::trim(ggml_cgraph * graph) {
     if (ggml_backend_t device = ggml_backend_sched_get_backend(scheduler, 0); has_kernels(device)) {
         fusion.apply(result.get_ctx(), graph, scheduler, device);
     }
+    spread_lookups(graph);
     prune(graph, results, masks);
+    // ggml lays a graph out like the last if it has as many nodes and leaves, and looks at nothing but the sizes of what
+    // the nodes read. A pruned graph may be wired otherwise, and has inputs that are filled but not read.
+    if (graph->n_leafs == last_leaf_count) {
+        ggml_tensor * marker = ggml_new_tensor_1d(result.get_ctx(), GGML_TYPE_I32, 1);
+        ggml_set_input(marker);
+        ggml_build_forward_order(graph, marker);
+    }
+    last_leaf_count = graph->n_leafs;
 }
 
 void Lane::prepare(llm_graph_params & params, const Shape & wanted) {
@@ -122,24 +144,30 @@ void Lane::prepare(llm_graph_params & params, const Shape & wanted) {
     built = true;
 }
 
+// A llama.cpp batch has one array of floats, so it cannot carry a picture's rows and the hidden states too.
+static void fill_head_input(const llm_graph_input_embd_h & input, const llama_ubatch & ubatch, const sublet_pass & pass) {
+    ggml_tensor * rows = ubatch.token ? input.tokens : input.embd;
+    ggml_backend_tensor_set(rows, ubatch.token ? static_cast<const void *>(ubatch.token) : ubatch.embd, 0, ggml_nbytes(rows));
+    size_t filled = 0;
+    for (const sublet_floats * part = pass.hidden; part != pass.hidden + pass.n_hidden; part++) {
+        ggml_backend_tensor_set(input.h, part->values, filled, part->count * sizeof(float));
+        filled += part->count * sizeof(float);
+    }
+}
+
 void Lane::start(const llama_ubatch & ubatch, const sublet_pass & pass) {
-    result.set_inputs(&ubatch);
-    if (pass.n_hidden > 0) {
-        // A llama.cpp batch has one array of floats, so it cannot carry a picture's rows and the hidden states too.
-        ggml_tensor * destination = nullptr;
-        for (const auto & input : result.inputs) {
-            if (auto * head = dynamic_cast<llm_graph_input_embd_h *>(input.get())) {
-                destination = head->h;
-            }
+    bool hidden_taken = pass.n_hidden == 0;
+    for (const auto & input : result.inputs) {
+        auto * head = pass.n_hidden > 0 ? dynamic_cast<llm_graph_input_embd_h *>(input.get()) : nullptr;
+        if (head) {
+            fill_head_input(*head, ubatch, pass);
+            hidden_taken = true;
+        } else {
+            input->set_input(&ubatch);
         }
-        if (!destination) {
-            throw std::runtime_error("the model's MTP head takes its hidden states in an unknown way");
-        }
-        size_t filled = 0;
-        for (const sublet_floats * part = pass.hidden; part != pass.hidden + pass.n_hidden; part++) {
-            ggml_backend_tensor_set(destination, part->values, filled, part->count * sizeof(float));
-            filled += part->count * sizeof(float);
-        }
+    }
+    if (!hidden_taken) {
+        throw std::runtime_error("the model's MTP head takes its hidden states in an unknown way");
     }
     Execution execution;
     execution.recordings = pass.repeats ? &recordings : nullptr;

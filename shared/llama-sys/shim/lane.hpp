@@ -20,12 +20,23 @@ struct Shape {
     bool operator==(const Shape & other) const;
 };
 
+// Pinned memory for the inputs of lanes on a GPU. They share it as they share the arena, since pinning is slow.
+struct HostScratch {
+    explicit HostScratch(ggml_backend_buffer_type_t pinned);
+    HostScratch(const HostScratch &) = delete;
+
+    ggml_backend_buffer_type_t pinned;
+    ggml_backend_buffer_type type;
+    // Each is at least twice the one before, which lanes may still point into.
+    std::vector<ggml_backend_buffer_ptr> blocks;
+};
+
 class Lane {
 public:
     // A lane for any pass. It uses the context's own scheduler, whose buffers are reserved for the largest.
-    Lane(llama_context & context, uint32_t max_rows);
+    Lane(llama_context & context, HostScratch * host_scratch, uint32_t max_rows);
     // A lane for one small shape, with a scheduler of its own.
-    Lane(llama_context & context, const Shape & shape);
+    Lane(llama_context & context, HostScratch * host_scratch, const Shape & shape);
 
     // Makes the graph fit `params`, whose `sched`, `res` and `cb` are filled in here.
     void prepare(llm_graph_params & params, const Shape & shape);
@@ -45,11 +56,12 @@ private:
 
     const llama_context & context;
     const llama_model & model;
-    ggml_backend_buffer_type roomy_host_type{};
+    HostScratch * host_scratch;  // null without a GPU
     ggml_backend_sched_ptr own_scheduler;
     llm_graph_result result;
     Fusion fusion;
     Recordings recordings;
+    int last_leaf_count = 0;
     bool built = false;
 };
 

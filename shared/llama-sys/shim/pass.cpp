@@ -72,6 +72,7 @@ struct sublet_runner {
     llama_adapter_cvec no_control_vector;
     llama_adapter_loras adapters;
     llama_cross no_cross_attention;
+    std::unique_ptr<sublet::HostScratch> host_scratch;
     Lane general;
     std::list<Lane> lanes;  // the most recently used first
     Lane * last = nullptr;
@@ -86,7 +87,8 @@ struct sublet_runner {
         mixes(!is_head && llm_arch_supports_mixed_batch(model.arch)),
         batch(max_rows, 1, 1, context.n_seq_max(), context.get_memory(), model.vocab.n_tokens(), model.hparams.n_pos_per_embd()),
         splitter(model.hparams.n_pos_per_embd(), mixes),
-        general(context, max_rows),
+        host_scratch(model.devices.empty() ? nullptr : new sublet::HostScratch(ggml_backend_dev_host_buffer_type(model.devices[0].dev))),
+        general(context, host_scratch.get(), max_rows),
         order(landing_type(model)),
         kept(landing_type(model)),
         states(landing_type(model)),
@@ -135,7 +137,7 @@ struct sublet_runner {
             if (lanes.size() == MAX_LANES) {
                 lanes.pop_back();
             }
-            lanes.emplace_front(context, shape);
+            lanes.emplace_front(context, host_scratch.get(), shape);
         }
         return lanes.front();
     }

@@ -16,6 +16,7 @@ pub const KERNEL_SOURCE: &str = concat!(
     include_str!("../kernels/prelude.cu"),
     include_str!("../kernels/attention.cu"),
     include_str!("../kernels/delta_net.cu"),
+    include_str!("../kernels/elements.cu"),
     include_str!("../kernels/products.cu"),
     include_str!("../kernels/shortlist.cu"),
     "\0",

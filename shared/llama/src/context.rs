@@ -205,10 +205,8 @@ impl Context {
 
     /// Forgets `sequence` from `position` on. A recurrent state allows that only once after a pass, within its draft.
     pub fn cut(&mut self, sequence: usize, position: Position) -> Result<()> {
-        // SAFETY: the context is alive; llama.cpp accepts a missing memory, and checks the sequence.
-        let cut = unsafe {
-            sys::llama_memory_seq_rm(sys::llama_get_memory(self.raw.as_ptr()), sequence as i32, position.0, -1)
-        };
+        // SAFETY: the context is alive, and the shim checks the sequence.
+        let cut = unsafe { sys::sublet_context_cut(self.raw.as_ptr(), sequence as i32, position.0) };
         cut.then_some(())
             .ok_or_else(|| Error::new("cannot cut the cache back", "the recurrent state does not allow it"))
     }

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-/// A depth is kept for this many rounds. The first two after a change build and capture a graph; the median skips them.
+/// A depth is kept for this many rounds. The fastest of them is its cost: others may have built or recorded a graph.
 const STINT: usize = 8;
-/// A change of depth must promise this much, since it costs those two slow rounds.
+/// A change of depth must promise this much, since it may cost such slow rounds.
 const MARGIN: f64 = 1.03;
 /// Until a depth has been timed, each draft is taken to add this share of a plain round. It is low, so that it gets tried.
 const HOPED_DRAFT_COST: f64 = 0.12;
@@ -73,13 +73,28 @@ pub enum Round {
     Probe,
 }
 
+/// What a round took.
+#[derive(Clone, Copy)]
+struct Timing {
+    seconds: f64,
+    /// The stints since.
+    age: u32,
+}
+
+impl Timing {
+    /// An old timing may have been unlucky. It is taken to be up to a tenth too high, so that a close rival gets another try.
+    fn hoped_seconds(self) -> f64 {
+        self.seconds * f64::from(self.age).mul_add(-0.002, 1.0).max(0.9)
+    }
+}
+
 /// The depth of all running replies. They share it, because a recurrent model needs equally many rows of each.
 pub struct Depth {
     range: RangeInclusive<usize>,
     current: usize,
     slots: usize,
-    /// Seconds a round, by slots and depth.
-    costs: HashMap<(usize, usize), f64>,
+    /// By slots and depth.
+    costs: HashMap<(usize, usize), Timing>,
     stint: Vec<f64>,
     stayed: bool,
     /// Seconds that probes may take.
@@ -131,30 +146,43 @@ impl Depth {
     }
 
     fn close_stint(&mut self) {
-        let mut times = std::mem::take(&mut self.stint);
+        let times = std::mem::take(&mut self.stint);
         if times.len() < STINT {
             return;
         }
-        times.sort_by(f64::total_cmp);
-        let median = times[(times.len() - 1) / 2];
-        let known = self.costs.entry((self.slots, self.current)).or_insert(median);
-        if self.stayed {
-            // Nothing changed but the context's length or the machine's load, and those move every depth alike.
-            let drift = (median / *known).sqrt();
-            self.costs.iter_mut().filter(|((slots, _), _)| *slots == self.slots).for_each(|(_, cost)| *cost *= drift);
-        } else {
-            *known = known.midpoint(median);
+        let seconds = times.into_iter().fold(f64::INFINITY, f64::min);
+        let now = Timing { seconds, age: 0 };
+        let before = self.costs.get(&(self.slots, self.current)).copied().filter(|_| self.stayed);
+        // If the depth is the same, it is the context's length or the machine's load that has changed, for all depths.
+        let drift = before.map_or(1.0, |before| (seconds / before.seconds).sqrt());
+        for (_, timing) in self.costs.iter_mut().filter(|((slots, _), _)| *slots == self.slots) {
+            *timing = Timing { seconds: timing.seconds * drift, age: timing.age.saturating_add(1) };
         }
+        let smoothed = before.map_or(now, |before| Timing { seconds: before.seconds * drift, ..now });
+        self.costs.insert((self.slots, self.current), smoothed);
     }
 
+    /// What a round takes at `depth`: as timed, or on the line through the two nearest depths that have been.
     fn cost(&self, depth: usize) -> f64 {
-        let hoped = |depth: usize| HOPED_DRAFT_COST.mul_add(depth as f64, 1.0);
-        let timed = self.range.clone().filter_map(|other| Some((other, *self.costs.get(&(self.slots, other))?)));
-        match timed.min_by_key(|(other, _)| other.abs_diff(depth)) {
-            None => hoped(depth),
-            Some((other, cost)) if other <= depth => cost * hoped(depth) / hoped(other),
-            // Hope again: at best, a round's time is in proportion to its rows.
-            Some((other, cost)) => cost * (depth + 2) as f64 / (other + 2) as f64,
+        let hoped = |depth: f64| HOPED_DRAFT_COST.mul_add(depth, 1.0);
+        let mut timed: Vec<_> = self
+            .range
+            .clone()
+            .filter_map(|at| Some((at, self.costs.get(&(self.slots, at))?.hoped_seconds())))
+            .collect();
+        timed.sort_by_key(|(at, _)| at.abs_diff(depth));
+        let mut nearest = timed.into_iter().map(|(at, cost)| (at as f64, cost));
+        let depth = depth as f64;
+        match (nearest.next(), nearest.next()) {
+            (None, _) => hoped(depth),
+            (Some((at, cost)), None) if at <= depth => cost * hoped(depth) / hoped(at),
+            // The shallowest depth is timed second, so that there is a line, and plain decoding is known.
+            (Some(_), None) if depth == *self.range.start() as f64 => f64::MIN_POSITIVE,
+            (Some((_, cost)), None) => cost,
+            (Some((at, cost)), Some((other, other_cost))) => {
+                let slope = ((cost - other_cost) / (at - other)).clamp(0.0, cost / (at + 0.5));
+                slope.mul_add(depth - at, cost)
+            }
         }
     }
 

@@ -6,8 +6,8 @@ use sublet_llama::Outputs;
 use super::internal;
 use crate::sampling::{Logits, Sampled, Sampler, Shortlist};
 
-/// How many of the best logits leave the device. It covers the usual `top_k`, 20 to 40, with room for penalties.
-pub const SHORTLIST: u32 = 64;
+/// How many of the best logits leave the device. It covers the usual `top_k`, 20 to 64, with room for penalties.
+pub const SHORTLIST: u32 = 80;
 
 struct Output<'a, 'pass> {
     outputs: &'a mut Outputs<'pass>,

@@ -8,6 +8,9 @@ use super::sequence::Sequence;
 /// While prompts or pictures compete with running replies, the replies get this much time for each unit of theirs.
 const REPLY_SHARE: f64 = 0.25;
 
+/// Short prompts that arrive together are read one after another for this long, so that their replies start together.
+const UNNOTICED: Duration = Duration::from_millis(60);
+
 /// A pass costs about as much as this many more rows. Text shorter than this waits to share the pass of the picture
 /// after it, and a checkpoint that would save less is not worth cutting a pass for.
 pub const PASS_IN_ROWS: usize = 96;
@@ -29,6 +32,8 @@ pub enum Step {
 #[derive(Default)]
 pub struct Turns {
     owed_to_replies: Duration,
+    /// How long the replies have stood still.
+    stalled: Duration,
     last_reader: usize,
 }
 
@@ -58,9 +63,11 @@ impl Turns {
 
     /// Notes what a step took, and whether replies stood still for it.
     pub fn record(&mut self, step: &Step, took: Duration, replies_waited: bool) {
+        self.stalled = if replies_waited && *step != Step::Decode { self.stalled + took } else { Duration::ZERO };
         self.owed_to_replies = match step {
-            Step::Read(..) | Step::Lend if replies_waited => took.mul_f64(REPLY_SHARE),
-            _ => self.owed_to_replies.saturating_sub(took),
+            Step::Read(..) if self.stalled < UNNOTICED => Duration::ZERO,
+            Step::Read(..) | Step::Lend => self.stalled.mul_f64(REPLY_SHARE),
+            Step::Decode | Step::Wait => self.owed_to_replies.saturating_sub(took),
         };
     }
 }
@@ -84,10 +91,13 @@ pub fn next_chunk(
     let mut end = stop.min(start + limits.rows);
     for placed in sequence.grids_from(start) {
         let inside = placed.cells.start <= start;
-        if placed.cells.start >= end {
+        if placed.cells.start >= end || (placed.first_row == 0 && placed.cells.start >= start + PASS_IN_ROWS) {
+            // The pass need not wait for this picture. It ends here even if the picture is ready, since where passes
+            // end decides how they round.
+            end = end.min(placed.cells.start);
             break;
         } else if !is_encoded(placed.picture) {
-            return (placed.cells.start >= start + PASS_IN_ROWS.min(limits.rows)).then_some(start..placed.cells.start);
+            return None;
         } else if placed.grid.bidirectional && inside {
             return Some(start..placed.cells.end);
         } else if placed.grid.bidirectional || !limits.mixes {
