@@ -19,6 +19,10 @@ install_packages() {
 
 install_build_tools() {
   install_packages ca-certificates ccache cmake g++ libclang-dev make pkg-config python3-venv
+  if ! python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    echo "error: python3 is older than 3.11; use Debian 12, Ubuntu 24.04 or later" >&2
+    return 1
+  fi
   if ! command -v cargo >/dev/null; then
     echo "error: cargo is not on the PATH; install Rust with rustup" >&2
     return 1
