@@ -24,8 +24,10 @@ PARTS: dict[str, Callable[[Rig], Json]] = {
     "real-embeddings": agreement.real_embeddings,
     "after-pictures": speed.after_pictures,
     "one-client": speed.one_client,
-    "several-clients": speed.several_clients,
-    "faults": faults.faults,
+    "four-clients": speed.four_clients,
+    "gaps": speed.gaps,
+    "leases": faults.leases,
+    "kills": faults.kills,
     "draft-quality": speed.draft_quality,
     "profile": profiling.profile,
 }
@@ -38,9 +40,10 @@ def main() -> None:
     parser.add_argument("--peer", type=Path, required=True, help="llama-server")
     parser.add_argument("--models", type=Path, required=True, help="the test models: see docs/performance.md")
     parser.add_argument("--out", type=Path, required=True, help="a folder for results.json and the logs")
+    parser.add_argument("--peer-ub", type=int, nargs="+", default=[2048, 512], help="llama-server's micro-batches")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    rig = Rig(args.sublet.resolve(), args.peer.resolve(), args.models, args.out)
+    rig = Rig(args.sublet.resolve(), args.peer.resolve(), args.models, args.out, args.peer_ub)
     results: Json = {"card": card.describe()}
     failed = False
     for part in args.parts:

@@ -1,6 +1,7 @@
 """What fits on a card with 22,300 MiB free, what the lease costs, and whether it changes any output."""
 
 import json
+import re
 from contextlib import ExitStack
 from statistics import median
 
@@ -18,6 +19,13 @@ def work(server: Server, prompt_tokens: int) -> Json:
     return {"usage": reply["usage"], "timings": reply["timings"]}
 
 
+def plan(server: Server) -> Json:
+    owners = re.findall(r'^sublet_memory_bytes\{owner="(\w+)"\} (\S+)', server.get("/metrics"), re.MULTILINE)
+    mib = {owner: round(float(size) / card.MIB) for owner, size in owners}
+    context = json.loads(server.get("/props"))["default_generation_settings"]["n_ctx"]
+    return {"context": context, "total_mib": sum(mib.values()), "mib": mib}
+
+
 def lease_times(server: Server) -> Json:
     timings = [server.chat([new_picture(512), text(letters(20))], 4)["timings"] for _ in range(9)]
     both = sorted(each["lease_in_ms"] + each["lease_out_ms"] for each in timings)
@@ -29,10 +37,9 @@ def memory(rig: Rig) -> Json:
     with card.only_free(FREE_MIB):
         meter = card.Meter()
         for flags, prompt_tokens in [("-ub 2048", 200_000), ("-ub 2048 --single-process", 16_000), ("-ub 512", 16_000)]:
-            plan = json.loads(rig.plan(f"{SUBLET_FLAGS} {flags} --json"))
             meter.wait_until_empty()
-            with rig.sublet(f"{SUBLET_FLAGS} {flags}") as server:
-                result = {"plan": plan, "at_start_mib": meter.now(), "lease": lease_times(server)}
+            with rig.sublet(f"{SUBLET_FLAGS} {flags} --metrics") as server:
+                result = {"plan": plan(server), "at_start_mib": meter.now(), "lease": lease_times(server)}
                 results[f"sublet {flags}"] = result | work(server, prompt_tokens) | {"peak_mib": meter.peak}
         meter.wait_until_empty()
         try:

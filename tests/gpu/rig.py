@@ -26,21 +26,19 @@ class Rig:
     peer_path: Path
     models: Path
     out: Path
+    peer_micro_batches: list[int]
+    log: str = "sublet.log"
 
     def files(self, vision: bool = True) -> list[str]:
         mmproj = ["--mmproj", str(self.models / "mmproj.gguf")] if vision else []
         return ["--model", str(self.models / "model.gguf"), *mmproj]
 
     def sublet(self, flags: str, vision: bool = True, env: Mapping[str, str] | None = None) -> Server:
-        return Server([str(self.sublet_path), *self.files(vision), *flags.split()], self.out / "sublet.log", env)
+        return Server([str(self.sublet_path), *self.files(vision), *flags.split()], self.out / self.log, env)
 
     def peer(self, flags: str, env: Mapping[str, str] | None = None) -> Server:
         command = [str(self.peer_path), *self.files(), *PEER_FLAGS.split(), *flags.split()]
         return Server(command, self.out / "peer.log", env)
-
-    def plan(self, flags: str) -> str:
-        command = [str(self.sublet_path), "plan", *self.files(), *flags.split()]
-        return subprocess.check_output(command, text=True)
 
     def bench(self, servers: list[Server], flags: str) -> Json:
         command = [str(self.sublet_path), "bench", *(server.url for server in servers), "--json", *flags.split()]

@@ -85,6 +85,10 @@ class Server:
             self.process.kill()
             self.process.wait()
 
+    def get(self, path: str) -> str:
+        with urllib.request.urlopen(self.url + path, timeout=10) as response:
+            return str(response.read().decode())
+
     def chat(self, content: str | list[Json], tokens: int, **fields: object) -> Json:
         """The reply, with the client's time in `wall_ms`."""
         body = {"messages": [{"role": "user", "content": content}], "max_tokens": tokens, "temperature": 0, **fields}

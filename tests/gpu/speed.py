@@ -1,5 +1,6 @@
 """Sublet's speed beside llama-server's. The servers of a comparison run at the same time and take turns."""
 
+import json
 from contextlib import ExitStack
 from statistics import median
 
@@ -10,7 +11,6 @@ from models.shaped import DRAFT_DIMS, set_draft_dims
 SINGLE = (
     "decode-greedy,decode-sampled,deep-greedy,deep-sampled,prompt,picture-64,picture-1024,picture-2048,seen-picture"
 )
-SEVERAL = "clients,gap-prompt,gap-pictures"
 RUNS = "--runs 3 --tokens 600"
 SAME_CACHE = "-c 262144 -ctk q4_0 -ctv q4_0 -fa on"
 
@@ -22,47 +22,52 @@ def after_pictures(rig: Rig) -> Json:
     with ExitStack() as stack:
         vision, text_only, peer = [stack.enter_context(each) for each in starting]
         for server in starting:
-            server.speed(200)
+            server.speed(300)
         speeds: dict[str, list[float]] = {"sublet": [], "after a picture": [], "no mmproj": [], "peer": []}
-        for _ in range(5):
-            speeds["sublet"].append(vision.speed(800))
+        for _ in range(7):
+            speeds["sublet"].append(vision.speed(300))
             vision.chat([new_picture(512), text(letters(20))], 1)
-            speeds["after a picture"].append(vision.speed(800))
-            speeds["no mmproj"].append(text_only.speed(800))
-            speeds["peer"].append(peer.speed(800))
+            speeds["after a picture"].append(vision.speed(300))
+            speeds["no mmproj"].append(text_only.speed(300))
+            speeds["peer"].append(peer.speed(300))
     return {name: {"median": median(each), "runs": each} for name, each in speeds.items()}
 
 
 def against_peer(rig: Rig, measures: str, sublet_flags: str, peer_flags: str) -> Json:
-    """Against llama-server sampling on the device, at each of its two micro-batches."""
+    """Against llama-server sampling on the device, at each of its micro-batches."""
     starting = [rig.sublet(f"{SAME_CACHE} {sublet_flags}")]
-    starting += [rig.peer(f"{peer_flags} -bs -ub {rows}") for rows in (2048, 512)]
+    starting += [rig.peer(f"{peer_flags} -bs -ub {rows}") for rows in rig.peer_micro_batches]
     with ExitStack() as stack:
-        sublet, large, small = [stack.enter_context(each) for each in starting]
-        return {
-            "-ub 2048": rig.bench([sublet, large], f"--only {measures} {RUNS}"),
-            "-ub 512": rig.bench([small], f"--only {measures} {RUNS}"),
-        }
+        sublet, first, *others = [stack.enter_context(each) for each in starting]
+        reports = (
+            rig.bench(servers, f"--only {measures} {RUNS}") for servers in [[sublet, first], *([o] for o in others)]
+        )
+        return {f"-ub {rows}": report for rows, report in zip(rig.peer_micro_batches, reports, strict=True)}
 
 
 def one_client(rig: Rig) -> Json:
     return against_peer(rig, SINGLE, "-np 1", "-np 1")
 
 
-def several_clients(rig: Rig) -> Json:
-    return against_peer(rig, SEVERAL, "-np 4", "-np 4 -kvu")
+def four_clients(rig: Rig) -> Json:
+    return against_peer(rig, "clients,picture-1024", "-np 4", "-np 4 -kvu")
+
+
+def gaps(rig: Rig) -> Json:
+    return against_peer(rig, "gap", "-np 4", "-np 4 -kvu")
 
 
 def draft_quality(rig: Rig) -> Json:
     """Drafting on against off, with heads from useless to perfect. It rewrites the head in the model file."""
     results = {}
     try:
-        for dims in (1, 12, 18, 2048):
+        for dims in (1, 14, 2048):
             set_draft_dims(rig.models / "model.gguf", dims)
             with rig.sublet(f"{SAME_CACHE} -np 1", vision=False) as server:
                 results[f"{dims} dimensions"] = rig.bench(
-                    [server], "--compare-drafts --only decode-greedy --runs 2 --tokens 500"
+                    [server], "--compare-drafts --only decode-greedy --runs 2 --tokens 400"
                 )
+            print(dims, "dimensions:", json.dumps(results[f"{dims} dimensions"]["measures"]), flush=True)
     finally:
         set_draft_dims(rig.models / "model.gguf", DRAFT_DIMS)
     return results
