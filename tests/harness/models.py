@@ -1,6 +1,7 @@
 """The test models, made on first use."""
 
 import hashlib
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -34,7 +35,11 @@ def generated(name: str, script: str, *arguments: str) -> Model:
     recipe = " ".join([hashlib.sha256(source.read_bytes()).hexdigest(), *arguments])
 
     def make(folder: Path) -> None:
-        subprocess.run([sys.executable, source, folder, *arguments], check=True)
+        subprocess.run(
+            [sys.executable, source, folder, *arguments],
+            check=True,
+            env=os.environ | {"PYTHONPATH": str(ROOT / "tests")},
+        )
 
     return Model(cached(f"models/{name}", recipe, make))
 
@@ -51,6 +56,11 @@ def small() -> Model:
 def tiny() -> Model:
     """The small model's architecture in 2 MB of floats, for tests of many requests or long prompts."""
     return generated("tiny", "tests/models/shaped.py", "--tiny", "--residual-gain", "1", "--draft-dims", "32")
+
+
+def family(name: str) -> Model:
+    """A tiny model of another family than Qwen's. Only Gemma has an mmproj."""
+    return generated(name, "tests/models/families.py", name)
 
 
 def smolvlm() -> Model:

@@ -144,23 +144,41 @@ void Lane::prepare(llm_graph_params & params, const Shape & wanted) {
     built = true;
 }
 
-// A llama.cpp batch has one array of floats, so it cannot carry a picture's rows and the hidden states too.
-static void fill_head_input(const llm_graph_input_embd_h & input, const llama_ubatch & ubatch, const sublet_pass & pass) {
-    ggml_tensor * rows = ubatch.token ? input.tokens : input.embd;
-    ggml_backend_tensor_set(rows, ubatch.token ? static_cast<const void *>(ubatch.token) : ubatch.embd, 0, ggml_nbytes(rows));
+static void fill_hidden(ggml_tensor * states, const sublet_pass & pass) {
     size_t filled = 0;
     for (const sublet_floats * part = pass.hidden; part != pass.hidden + pass.n_hidden; part++) {
-        ggml_backend_tensor_set(input.h, part->values, filled, part->count * sizeof(float));
-        filled += part->count * sizeof(float);
+        const size_t size = part->count * sizeof(float);
+        if (filled + size > ggml_nbytes(states)) {
+            throw std::runtime_error("the hidden states are wider than the MTP head takes them");
+        }
+        ggml_backend_tensor_set(states, part->values, filled, size);
+        filled += size;
     }
+}
+
+// A llama.cpp batch has one array of floats, so it cannot carry a picture's rows and the hidden states too. Says whether
+// `input` is the one that a head takes its rows by.
+static bool fill_head_input(llm_graph_input_i * input, const llama_ubatch & ubatch, const sublet_pass & pass) {
+    if (const auto * head = dynamic_cast<llm_graph_input_embd_h *>(input)) {
+        ggml_tensor * rows = ubatch.token ? head->tokens : head->embd;
+        ggml_backend_tensor_set(rows, ubatch.token ? static_cast<const void *>(ubatch.token) : ubatch.embd, 0, ggml_nbytes(rows));
+        fill_hidden(head->h, pass);
+        return true;
+    }
+    // Other heads take the hidden states in place of embeddings. They see a picture's rows as the first token.
+    if (const auto * head = dynamic_cast<llm_graph_input_embd *>(input)) {
+        const std::vector<llama_token> first(ubatch.n_tokens);
+        ggml_backend_tensor_set(head->tokens, ubatch.token ? ubatch.token : first.data(), 0, ggml_nbytes(head->tokens));
+        fill_hidden(head->embd, pass);
+        return true;
+    }
+    return false;
 }
 
 void Lane::start(const llama_ubatch & ubatch, const sublet_pass & pass) {
     bool hidden_taken = pass.n_hidden == 0;
     for (const auto & input : result.inputs) {
-        auto * head = pass.n_hidden > 0 ? dynamic_cast<llm_graph_input_embd_h *>(input.get()) : nullptr;
-        if (head) {
-            fill_head_input(*head, ubatch, pass);
+        if (!hidden_taken && fill_head_input(input.get(), ubatch, pass)) {
             hidden_taken = true;
         } else {
             input->set_input(&ubatch);

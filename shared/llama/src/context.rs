@@ -189,6 +189,12 @@ impl Context {
         unsafe { sys::sublet_runner_mixes(self.runner.as_ptr()) }
     }
 
+    /// Whether any sequences may share a pass. A model with no attention at all takes only consecutive ones.
+    pub fn mixes_any_sequences(&self) -> bool {
+        // SAFETY: the model is alive.
+        !unsafe { sys::llama_model_is_recurrent(self.model.as_ptr()) }
+    }
+
     /// Whether a prompt can be read in several passes and continued. An encoder such as BERT's has no cache for that.
     pub fn is_causal(&self) -> bool {
         let key = self.model.metadata("general.architecture").unwrap_or_default() + ".attention.causal";

@@ -82,8 +82,8 @@ impl Context {
         let rows = batch.rows.len();
         let hidden: Vec<_> =
             hidden.iter().map(|part| sys::sublet_floats { values: part.as_ptr(), count: part.len() }).collect();
-        let hidden_fits =
-            hidden.is_empty() || hidden.iter().map(|part| part.count).sum::<usize>() == rows * self.model.width();
+        let hidden_count: usize = hidden.iter().map(|part| part.count).sum();
+        let hidden_fits = hidden.is_empty() || hidden_count == rows * self.model.output_width();
         if rows == 0 || !hidden_fits || batch.embedding_width.is_some_and(|width| width != self.model.input_width()) {
             return Err(Error::new(STEP, "the batch is empty, or its rows are not as wide as the model"));
         }

@@ -32,9 +32,11 @@ struct Offer {
 }
 
 impl Offer {
-    /// Whether the prompt is another conversation, so that the cached one should be kept beside it.
+    /// Whether the prompt is another conversation, so that the cached one should be kept beside it. A reply that does
+    /// not come back says nothing: it is regenerated, or sent without its thinking.
     fn is_a_fork_of(self, cached: &Sequence) -> bool {
-        cached.len() - self.shared >= self.shared.max(WORTH_PARKING)
+        cached.prompt_len() >= self.shared + WORTH_PARKING
+            || (self.shared < WORTH_PARKING && cached.len() >= self.shared + WORTH_PARKING)
     }
 }
 
@@ -99,9 +101,10 @@ impl Worker {
     fn start(&mut self, slot: usize, mut task: Task) {
         let now = Instant::now();
         let long = self.idle_slots().filter(|&(other, cached, _)| other != slot && cached.len() >= WORTH_MOVING_ASIDE);
-        let long: Vec<_> = long.map(|(other, ..)| other).collect();
-        if self.parking.limit.0 > 0 {
-            long.into_iter().for_each(|other| self.evict(other));
+        for other in long.map(|(other, ..)| other).collect::<Vec<_>>() {
+            if self.park(other) {
+                self.empty(other);
+            }
         }
         let offer = self.fill_slot(slot, &task).unwrap_or_else(|error| {
             tracing::warn!("a cached prompt is read again: {error}");
@@ -153,22 +156,25 @@ impl Worker {
         Ok(offer)
     }
 
-    /// Copies an idle slot's conversation to host memory.
-    fn park(&mut self, slot: usize) {
-        let Slot::Idle { cached, .. } = &self.slots[slot] else { return };
-        if cached.len() >= WORTH_PARKING {
-            match self.caches.save(slot, self.parking.limit) {
-                Ok(Some(caches)) => self.parking.park(Parked { sequence: cached.clone(), caches }),
-                Ok(None) => {}
-                Err(error) => tracing::warn!("a conversation was not parked: {error}"),
-            }
+    /// Copies an idle slot's conversation to host memory, and says whether it is there now.
+    fn park(&mut self, slot: usize) -> bool {
+        let Slot::Idle { cached, .. } = &self.slots[slot] else { return false };
+        if cached.len() < WORTH_PARKING || self.caches.saved_size(slot) > self.parking.limit {
+            return false;
         }
+        let saved =
+            self.caches.save(slot).inspect_err(|error| tracing::warn!("a conversation was not parked: {error}"));
+        saved.map(|caches| self.parking.park(Parked { sequence: cached.clone(), caches })).is_ok()
+    }
+
+    fn empty(&mut self, slot: usize) {
+        self.caches.clear(slot);
+        self.slots[slot] = Slot::idle(Sequence::default());
     }
 
     fn evict(&mut self, slot: usize) {
         self.park(slot);
-        self.caches.clear(slot);
-        self.slots[slot] = Slot::idle(Sequence::default());
+        self.empty(slot);
     }
 
     /// Evicts idle conversations, the oldest first and never that of `spared`, until `cells` more would fit.

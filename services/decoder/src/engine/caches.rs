@@ -25,6 +25,12 @@ pub struct Bookmarks {
     checkpoints: Vec<Arc<Checkpoint>>,
 }
 
+impl Bookmarks {
+    fn size(&self) -> Bytes {
+        self.checkpoints.iter().map(|checkpoint| checkpoint.state.size()).sum()
+    }
+}
+
 /// A slot's caches, in host memory.
 pub struct SavedSlot {
     pub bookmarks: Bookmarks,
@@ -34,8 +40,7 @@ pub struct SavedSlot {
 
 impl SavedSlot {
     pub fn size(&self) -> Bytes {
-        let checkpoints = self.bookmarks.checkpoints.iter().map(|checkpoint| checkpoint.state.size());
-        checkpoints.chain(self.head.as_ref().map(SavedHead::size)).sum::<Bytes>() + self.target.size()
+        self.bookmarks.size() + self.target.size() + self.head.as_ref().map_or(Bytes(0), SavedHead::size)
     }
 }
 
@@ -111,16 +116,19 @@ impl Caches {
         Ok(())
     }
 
-    /// Copies a slot to the host, unless the model's part alone is over `limit`.
-    pub fn save(&mut self, slot: usize, limit: Bytes) -> Result<Option<SavedSlot>, Error> {
-        if self.target.snapshot_size(slot, Extent::Whole) > limit {
-            return Ok(None);
-        }
-        Ok(Some(SavedSlot {
+    /// The size that [`Self::save`] would give.
+    pub fn saved_size(&self, slot: usize) -> Bytes {
+        let head = self.mtp.as_ref().map_or(Bytes(0), |mtp| mtp.saved_size(slot));
+        self.slots[slot].size() + self.target.snapshot_size(slot, Extent::Whole) + head
+    }
+
+    /// Copies a slot to the host.
+    pub fn save(&mut self, slot: usize) -> Result<SavedSlot, Error> {
+        Ok(SavedSlot {
             bookmarks: self.slots[slot].clone(),
             target: self.target.snapshot(slot, Extent::Whole).map_err(internal)?,
             head: self.mtp.as_mut().map(|mtp| mtp.save(slot)).transpose()?,
-        }))
+        })
     }
 
     /// Fills an empty slot. After a failure it must be cleared.

@@ -26,17 +26,21 @@ impl Worker {
             let ceiling = self.slots[slot].task().map_or(0, |task| task.max_draft.min(self.depths.len() - 1));
             groups.entry(ceiling).or_default().push(slot);
         }
-        for (ceiling, slots) in groups {
+        let any_slots = self.caches.target.mixes_any_sequences();
+        let passes = groups.iter().flat_map(|(&ceiling, slots)| {
+            slots.chunk_by(move |slot, next| any_slots || slot + 1 == *next).map(move |slots| (ceiling, slots))
+        });
+        for (ceiling, slots) in passes {
             if self.running_cells() > self.limits.cells {
                 return;
             }
-            let round = self.plan_round(&slots, ceiling);
-            match self.run_round(&slots, round, ceiling) {
+            let round = self.plan_round(slots, ceiling);
+            match self.run_round(slots, round, ceiling) {
                 Ok(outcomes) => {
-                    let ended = slots.into_iter().zip(outcomes).filter_map(|(slot, outcome)| Some((slot, outcome?)));
+                    let ended = slots.iter().zip(outcomes).filter_map(|(&slot, outcome)| Some((slot, outcome?)));
                     ended.for_each(|(slot, outcome)| self.finish(slot, outcome));
                 }
-                Err(fault) => slots.into_iter().for_each(|slot| self.abort(slot, fault.clone())),
+                Err(fault) => slots.iter().for_each(|&slot| self.abort(slot, fault.clone())),
             }
         }
     }

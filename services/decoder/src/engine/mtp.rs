@@ -174,6 +174,10 @@ impl Mtp {
         self.tracks[slot] = Track { written: 0, backlog: vec![0.0; self.width] };
     }
 
+    pub fn saved_size(&self, slot: usize) -> sublet_domain::Bytes {
+        self.context.snapshot_size(slot, Extent::Whole)
+    }
+
     pub fn save(&mut self, slot: usize) -> Result<SavedHead, Error> {
         let cache = self.context.snapshot(slot, Extent::Whole).map_err(internal)?;
         Ok(SavedHead { cache, track: self.tracks[slot].clone() })

@@ -34,9 +34,6 @@ impl Parking {
 
     /// Adds a conversation in place of its own earlier stages, and drops the oldest until all fit.
     pub fn park(&mut self, parked: Parked) {
-        if parked.caches.size() > self.limit {
-            return;
-        }
         self.conversations.retain(|earlier| earlier.sequence.shared_with(&parked.sequence) < earlier.sequence.len());
         self.conversations.push_back(parked);
         while self.iter().map(|parked| parked.caches.size()).sum::<Bytes>() > self.limit {

@@ -53,6 +53,7 @@ pub enum Cell {
 pub struct Sequence {
     tokens: Vec<Token>,
     grids: Vec<PlacedGrid>,
+    prompt_len: usize,
 }
 
 impl Sequence {
@@ -68,7 +69,7 @@ impl Sequence {
                 }
             }
         }
-        sequence
+        Self { prompt_len: sequence.len(), ..sequence }
     }
 
     fn add_picture(&mut self, picture: usize, media: MediaId, layout: &[Segment]) {
@@ -89,6 +90,11 @@ impl Sequence {
 
     pub fn len(&self) -> usize {
         self.tokens.len()
+    }
+
+    /// The cells that came with the request.
+    pub fn prompt_len(&self) -> usize {
+        self.prompt_len.min(self.len())
     }
 
     pub fn push(&mut self, token: Token) {

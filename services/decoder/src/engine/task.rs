@@ -39,7 +39,6 @@ pub struct Task {
     /// `queue`, then `prefill`, then `decode`.
     phase: Span,
     place_in_queue: Option<OwnedSemaphorePermit>,
-    prompt_length: usize,
     started: Instant,
     first_token: Option<Instant>,
     /// Its last token, or its arrival.
@@ -61,7 +60,6 @@ impl Task {
             PromptPart::Tokens(_) => None,
         });
         Self {
-            prompt_length: sequence.len(),
             sequence,
             pictures: Pictures::new(media, width),
             sampler: job.sampler,
@@ -111,7 +109,7 @@ impl Task {
         }
         self.started = now;
         self.timings.cached = TokenCount::of(cached);
-        self.timings.read = TokenCount::of(self.prompt_length - cached);
+        self.timings.read = TokenCount::of(self.sequence.prompt_len() - cached);
         self.meter.found_in_cache(cached);
         // OTLP has no unsigned numbers, and would get them as text.
         self.phase = info_span!(
@@ -130,7 +128,7 @@ impl Task {
             self.timings.prompt_time = self.started.elapsed();
             self.timings.encode = self.pictures.cost;
             self.send(JobEvent::Progress(Progress {
-                total: TokenCount::of(self.prompt_length),
+                total: TokenCount::of(self.sequence.prompt_len()),
                 cached: self.timings.cached,
                 processed: TokenCount::of(read),
                 elapsed: self.timings.prompt_time,
