@@ -41,6 +41,7 @@ def memory(rig: Rig) -> Json:
             with rig.sublet(f"{SUBLET_FLAGS} {flags} --metrics") as server:
                 result = {"plan": plan(server), "at_start_mib": meter.now(), "lease": lease_times(server)}
                 results[f"sublet {flags}"] = result | work(server, prompt_tokens) | {"peak_mib": meter.peak}
+                print(flags, json.dumps(results[f"sublet {flags}"]), flush=True)
         meter.wait_until_empty()
         try:
             with rig.peer("-np 1 -ub 2048"):
