@@ -110,4 +110,4 @@ def test_the_planned_arena_holds_a_whole_micro_batch(small, micro_batch):
 def test_passes_that_give_no_logits_may_follow_each_other(small):
     """Without drafts such a pass is cut down so far that nothing reads its attention mask, which still grows."""
     with Server("-m", small.model, "-c", 2048, "-ub", 256, "-t", 1, "--spec-type", "none") as server:
-        assert server.chat("x" * 900, max_tokens=1).prompt_tokens > 900
+        assert server.chat("x" * 900, max_tokens=1).usage["prompt_tokens"] > 900

@@ -7,7 +7,9 @@ import pytest
 from harness import Server, models, same_result, user
 
 COLD = {"cache_prompt": False}
-NOISE = 0.02
+NOISE = 0.001
+# On the CPU, flash attention sums in F16 for a short batch, which in a long prompt moves a logprob by up to 0.1.
+FLASH_NOISE = 0.15
 
 
 def prose(topic, length):
@@ -16,7 +18,7 @@ def prose(topic, length):
 
 @pytest.fixture(scope="module")
 def flags():
-    return ("-m", models.tiny().model, "-c", "16384", "-np", "1", "-t", "1")
+    return ("-m", models.tiny().model, "-c", "16384", "-np", "1", "-t", "1", "-fa", "off")
 
 
 @pytest.fixture
@@ -68,11 +70,12 @@ def take_turns(server, system):
     return [(chat, server.chat(chat)) for chat in chats]
 
 
+@pytest.mark.parametrize(("flash", "noise"), [("off", NOISE), ("on", FLASH_NOISE)])
 @pytest.mark.parametrize("system", [[], [{"role": "system", "content": prose("Order", 4000)}]], ids=["apart", "shared"])
-def test_conversations_that_take_turns_in_one_slot_come_back_from_host_memory(serve, flags, cold, system):
-    for chat, reply in take_turns(serve(*flags), system):
+def test_conversations_that_take_turns_in_one_slot_come_back_from_host_memory(serve, flags, cold, system, flash, noise):
+    for chat, reply in take_turns(serve(*flags, "-fa", flash), system):
         assert read_again(reply) < 100
-        assert same_result(reply, cold(chat), NOISE)
+        assert same_result(reply, cold(chat), noise)
 
 
 def test_a_conversation_too_large_to_park_keeps_its_slot(flags):
