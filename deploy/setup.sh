@@ -40,7 +40,7 @@ install_python() {
 build() {
   # If llama-cpp-sys-2's build script runs again, it stumbles over the links that it left the first time.
   [[ ! -d $release ]] || find "$release" -maxdepth 2 -name 'lib*.so' -xtype l -delete
-  cargo build --release --workspace --locked
+  cargo build --release --workspace --locked "$@"
 }
 
 release=${CARGO_TARGET_DIR:-target}/release

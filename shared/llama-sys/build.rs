@@ -33,7 +33,13 @@ fn main() -> Result<()> {
         .write_to_file(out.join("bindings.rs"))?;
 
     // OUT_DIR is <profile>/build/<package>/out.
-    place_beside_binary(libraries, out.ancestors().nth(3).ok_or("OUT_DIR is too shallow")?)
+    let profile = out.ancestors().nth(3).ok_or("OUT_DIR is too shallow")?;
+    if let Some(backends) = env::var_os("DEP_LLAMA_BACKENDS_DIR") {
+        copy_libraries(Path::new(&backends), ".so", &profile.join("cpu"))?;
+    }
+    // Under the names that the loader asks for, where an rpath of `$ORIGIN` finds them. `llama-cpp-sys-2` leaves
+    // `lib*.so` links to those names in the same folders, and fails on a rerun if they dangle.
+    ["", "deps", "examples"].iter().try_for_each(|folder| copy_libraries(libraries, ".so.0", &profile.join(folder)))
 }
 
 /// The crate does not export its source folder, but CMake has noted it.
@@ -50,22 +56,15 @@ fn shim_files(extension: &str) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// Puts the shared libraries, under the names that the loader asks for, where an rpath of `$ORIGIN` finds them.
-///
-/// `llama-cpp-sys-2` leaves `lib*.so` links to those names in the same folders, and fails on a rerun if they dangle.
-fn place_beside_binary(libraries: &Path, profile: &Path) -> Result<()> {
-    for entry in fs::read_dir(libraries)? {
+fn copy_libraries(from: &Path, ending: &str, to: &Path) -> Result<()> {
+    fs::create_dir_all(to)?;
+    for entry in fs::read_dir(from)? {
         let name = entry?.file_name();
-        if !name.to_string_lossy().ends_with(".so.0") {
-            continue;
-        }
-        for folder in [profile.to_owned(), profile.join("deps"), profile.join("examples")] {
-            if folder.is_dir() {
-                // A running server may have the old file mapped, so it is replaced and not overwritten.
-                let fresh = folder.join(&name).with_extension("new");
-                fs::copy(libraries.join(&name), &fresh)?;
-                fs::rename(fresh, folder.join(&name))?;
-            }
+        if name.to_string_lossy().ends_with(ending) {
+            // A running server may have the old file mapped, so it is replaced and not overwritten.
+            let fresh = to.join(&name).with_extension("new");
+            fs::copy(from.join(&name), &fresh)?;
+            fs::rename(fresh, to.join(&name))?;
         }
     }
     Ok(())

@@ -43,11 +43,13 @@ impl Backend {
         static START: Once = Once::new();
         static REGISTRY: Mutex<()> = Mutex::new(());
         let _alone = REGISTRY.lock().unwrap_or_else(PoisonError::into_inner);
-        START.call_once(|| {
-            log::install();
-            // SAFETY: runs once, before any other call into llama.cpp.
-            unsafe { sys::llama_backend_init() }
-        });
+        START.call_once(log::install);
+        // With no backend at all, llama.cpp would load whatever it finds in the working folder.
+        if Self::find(Device::Cpu).is_none() {
+            Self::load_cpu()?;
+        }
+        // SAFETY: the registry is locked, and a second call does no harm.
+        unsafe { sys::llama_backend_init() };
         match choice {
             DeviceChoice::Cpu => Self::find(Device::Cpu).ok_or_else(|| Error::shim("cannot start the CPU backend")),
             DeviceChoice::Cuda { plugin } => Self::find(Device::Cuda).map_or_else(|| Self::load_cuda(plugin), Ok),
@@ -62,6 +64,15 @@ impl Backend {
         // SAFETY: the name is terminated, and the caller holds the registry's lock.
         let raw = unsafe { sys::ggml_backend_dev_by_name(name.as_ptr()) };
         (!raw.is_null()).then_some(Self { device, raw })
+    }
+
+    /// A release archive has kernels for each generation of CPU, of which ggml takes the best that this one runs.
+    fn load_cpu() -> Result<()> {
+        const STEP: &str = "cannot load the CPU's kernels";
+        let folder = std::env::current_exe().map_err(|cause| Error::new(STEP, cause))?.with_file_name("cpu");
+        // SAFETY: the path is terminated, and the caller holds the registry's lock.
+        unsafe { sys::ggml_backend_load_all_from_path(c_path(&folder)?.as_ptr()) };
+        Self::find(Device::Cpu).map(drop).ok_or_else(|| Error::new(STEP, format!("{} has none", folder.display())))
     }
 
     fn load_cuda(plugin: &Path) -> Result<Self> {
