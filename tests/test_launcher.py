@@ -157,7 +157,7 @@ def test_a_port_in_use_ends_the_start_with_one_line(small_flags, flag):
 @pytest.mark.parametrize(
     ("flags", "env", "words"),
     [
-        (("--lora", "a.gguf"), {}, "--lora is a llama-server setting that Sublet does not have"),
+        (("--control-vector", "a.gguf"), {}, "--control-vector is a llama-server setting that Sublet does not have"),
         ((), {"LLAMA_ARG_ROPE_SCALE": "2"}, "LLAMA_ARG_ROPE_SCALE is a llama-server setting"),
         (("--device", "CUDA0"), {"CUDA_VISIBLE_DEVICES": ""}, "--device none"),
         (("--api-key", ""), {}, "holds no key"),

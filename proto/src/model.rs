@@ -1,16 +1,18 @@
 //! What the server has loaded, and what its slots are doing.
 
 use sublet_domain::{
-    Bytes, EngineStatus, Error, MemoryUse, ModelInfo, Sampling, SamplingChanges, SlotStatus, TokenCount,
+    Adapter, Bytes, EngineStatus, Error, MemoryUse, ModelInfo, Sampling, SamplingChanges, SlotStatus, TokenCount,
 };
 
 use crate::v1;
 
 impl From<ModelInfo> for v1::ModelInfo {
     fn from(model: ModelInfo) -> Self {
+        let adapter = |it: Adapter| v1::Adapter { name: it.name().into(), path: it.path, scale: it.scale };
         Self {
             name: String::new(),
             vision: false,
+            adapters: model.adapters.into_iter().map(adapter).collect(),
             path: model.path,
             context: model.context.0,
             trained_context: model.trained_context.0,
@@ -34,6 +36,7 @@ impl TryFrom<v1::ModelInfo> for ModelInfo {
 
     fn try_from(model: v1::ModelInfo) -> Result<Self, Error> {
         Ok(Self {
+            adapters: model.adapters.into_iter().map(|it| Adapter { path: it.path, scale: it.scale }).collect(),
             path: model.path,
             context: TokenCount(model.context),
             trained_context: TokenCount(model.trained_context),

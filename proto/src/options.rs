@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use serde_json::Value;
 use sublet_domain::{
-    BiasTarget, Constraint, Error, LogitBias, Options, SamplerKind, SamplingChanges, Token, TokenCount,
+    AdapterScale, BiasTarget, Constraint, DrafterKind, Error, LogitBias, Options, SamplerKind, SamplingChanges, Token,
+    TokenCount,
 };
 
 use crate::scalar::{each, json};
@@ -28,6 +29,15 @@ impl From<Options> for v1::Options {
             slot: options.slot,
             report_progress: options.report_progress,
             max_draft: options.max_draft,
+            drafters: options
+                .drafters
+                .map(|kinds| v1::Strings { items: kinds.iter().map(|kind| kind.name().into()).collect() }),
+            adapters: options
+                .adapters
+                .into_iter()
+                .map(|AdapterScale { id, scale }| v1::AdapterScale { id, scale })
+                .collect(),
+            model: options.model,
         }
     }
 }
@@ -36,6 +46,8 @@ impl TryFrom<v1::Options> for Options {
     type Error = Error;
 
     fn try_from(options: v1::Options) -> Result<Self, Error> {
+        let adapter =
+            |v1::AdapterScale { id, scale }| Ok(AdapterScale { id, scale: finite(scale, "an adapter's scale")? });
         Ok(Self {
             sampling: options.sampling.unwrap_or_default().try_into()?,
             max_tokens: options.max_tokens.map(TokenCount),
@@ -55,6 +67,12 @@ impl TryFrom<v1::Options> for Options {
             stream: false,
             report_progress: options.report_progress,
             max_draft: options.max_draft,
+            drafters: options
+                .drafters
+                .map(|names| DrafterKind::list(names.items.iter().map(String::as_str)))
+                .transpose()?,
+            adapters: options.adapters.into_iter().map(adapter).collect::<Result<_, Error>>()?,
+            model: options.model,
         })
     }
 }

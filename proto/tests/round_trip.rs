@@ -58,10 +58,13 @@ prop_compose! {
         (logprobs, post_sampling_probs, cache_prompt, slot, stream, report_progress, max_draft) in
             any::<(Option<u32>, bool, Option<bool>, Option<u32>, bool, bool, Option<u32>)>(),
         time_limit in option::of(any::<u32>().prop_map(|ms| std::time::Duration::from_millis(ms.into()))),
+        drafters in option::of(prop::sample::subsequence(&sublet_domain::DrafterKind::ALL, 0..=3)),
+        adapters in vec((any::<u32>(), -4.0..4.0_f32).prop_map(|(id, scale)| sublet_domain::AdapterScale { id, scale }), 0..3),
+        model in TEXT,
     ) -> Options {
         Options {
             sampling, max_tokens, stop, constraint, logprobs, post_sampling_probs, cache_prompt, slot, stream,
-            report_progress, max_draft, time_limit,
+            report_progress, max_draft, time_limit, drafters, adapters, model,
         }
     }
 }
@@ -169,11 +172,13 @@ prop_compose! {
         [path, chat_template, bos_token, eos_token] in [TEXT; 4], context in count(), trained_context in count(),
         [slots, vocabulary, width, draft_depth] in any::<[u32; 4]>(), [parameters, size] in any::<[u64; 2]>(),
         template_capabilities in prop::collection::btree_map(TEXT, any::<bool>(), 0..3), changes in sampling(),
+        adapters in vec((TEXT, -2.0f32..2.0), 0..3),
     ) -> ModelInfo {
+        let adapters = adapters.into_iter().map(|(path, scale)| sublet_domain::Adapter { path, scale }).collect();
         let (size, sampling) = (Bytes(size), Sampling::default().with(&changes));
         ModelInfo {
             path, context, trained_context, slots, vocabulary, width, parameters, size, draft_depth, chat_template,
-            template_capabilities, bos_token, eos_token, sampling,
+            template_capabilities, bos_token, eos_token, sampling, adapters,
         }
     }
 }

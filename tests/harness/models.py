@@ -63,6 +63,11 @@ def family(name: str) -> Model:
     return generated(name, "tests/models/families.py", name)
 
 
+def adapter(name: str) -> Path:
+    """A LoRA adapter for the tiny model: law or art."""
+    return generated("adapters", "tests/models/adapters.py").folder / f"{name}.gguf"
+
+
 def smolvlm() -> Model:
     """SmolVLM-256M-Instruct, with real weights. It has no MTP head, and a picture takes it seconds."""
     return generated("smolvlm", "deploy/smolvlm_to_gguf.py")

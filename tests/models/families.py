@@ -112,6 +112,24 @@ def write_gemma_text(path: Path) -> None:
     out.close()
 
 
+def write_gemma_assistant(path: Path) -> None:
+    """It sees half of a token's embedding, blurred by the hidden state and by what it finds in the model's cache."""
+    width = WIDTH // 2
+    out = begin_gemma(
+        path,
+        "gemma4-assistant",
+        [True, False],
+        {"embedding_length": width, "embedding_length_out": WIDTH, "nextn_predict_layers": 2},
+    )
+    out.put("token_embd.weight", NEXT_TOKEN[:, :width].astype(np.float32))
+    out.ones("output_norm.weight", width)
+    out.put("nextn.pre_projection.weight", np.hstack([np.eye(width, WIDTH, dtype=np.float32), dense((width, WIDTH))]))
+    out.matrix("nextn.post_projection.weight", (WIDTH, width), gain=0.5)
+    for layer in ("blk.0.", "blk.1."):
+        add_gemma_layer(out, layer, width, 0.3)
+    out.close()
+
+
 def add_gemma_vision(out: Writer) -> None:
     out.file.add_bool("clip.has_vision_encoder", True)
     out.file.add_string("clip.vision.projector_type", "gemma4v")
@@ -134,11 +152,12 @@ def add_gemma_vision(out: Writer) -> None:
 
 
 def write_gemma(folder: Path) -> None:
-    """Gemma 4: sliding windows, and pictures whose tokens attend to each other."""
+    """Gemma 4: sliding windows, pictures whose tokens attend to each other, and an assistant that drafts."""
     write_gemma_text(folder / "model.gguf")
     out = Writer(folder / "mmproj.gguf", "clip", quantizes=False)
     add_gemma_vision(out)
     out.close()
+    write_gemma_assistant(folder / "assistant.gguf")
 
 
 FAMILIES = {"mamba": write_mamba, "mimo": write_mimo, "gemma": write_gemma}

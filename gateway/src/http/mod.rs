@@ -71,6 +71,7 @@ pub fn routes(backend: &Arc<Backend>, bodies: Budget) -> Router {
         .route("/detokenize", post(native::detokenize))
         .route("/apply-template", post(native::apply_template))
         .route("/props", get(status::props))
+        .route("/lora-adapters", get(status::adapters).post(status::set_adapters))
         .route("/slots", get(status::slots))
         .route("/metrics", get(metrics::scrape).layer(Extension(metrics::LastScrape::default())))
         .merge(if config.page { page::routes() } else { Router::new() })

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 use sublet_domain::{
-    BiasTarget, Chat, Constraint, Error, LogitBias, Options, Reasoning, ReasoningFormat, SamplerKind, SamplingChanges,
-    Token, TokenCount,
+    AdapterScale, BiasTarget, Chat, Constraint, DrafterKind, Error, LogitBias, Options, Reasoning, ReasoningFormat,
+    SamplerKind, SamplingChanges, Token, TokenCount,
 };
 
 use super::field::Field;
@@ -39,7 +39,29 @@ pub fn options(body: &Field) -> Result<Options, Error> {
         stream,
         report_progress: body.or_default::<bool>("return_progress")? && stream,
         max_draft: body.get("speculative.n_max")?,
+        drafters: drafters(&body.at("speculative.type")?)?,
+        ..adapters(body)?
     })
+}
+
+/// The fields that choose LoRA adapters, and no other.
+pub fn adapters(body: &Field) -> Result<Options, Error> {
+    let adapter = |item: Field| Ok(AdapterScale { id: item.get("id")?, scale: item.or_default("scale")? });
+    Ok(Options {
+        adapters: body.at("lora")?.items()?.map(adapter).collect::<Result<_, Error>>()?,
+        model: body.or_default("model")?,
+        ..Options::default()
+    })
+}
+
+fn drafters(field: &Field) -> Result<Option<Vec<DrafterKind>>, Error> {
+    let names = match field.value {
+        Value::Null => return Ok(None),
+        Value::String(names) => names.split(',').collect(),
+        Value::Array(_) => field.read::<Vec<&str>>()?,
+        _ => return Err(field.expected("a string or an array of strings")),
+    };
+    DrafterKind::list(names).map(Some).map_err(|error| field.refusal(format_args!("is wrong: {error}")))
 }
 
 /// How many replies each of `prompts` prompts gets.

@@ -19,14 +19,13 @@ pub async fn models(State(backend): Shared) -> Answer<Json<Value>> {
         true => (&["completion", "multimodal"], &["text", "image"]),
         false => (&["completion"], &["text"]),
     };
-    Ok(Json(json!({
-        "object": "list",
-        "data": [{
-            "id": name,
+    let entry = |id: &str, aliases: &[String]| {
+        json!({
+            "id": id,
             "object": "model",
             "created": report::now(),
             "owned_by": "sublet",
-            "aliases": backend.config.aliases,
+            "aliases": aliases,
             "architecture": { "input_modalities": inputs, "output_modalities": ["text"] },
             "meta": {
                 "n_ctx": model.context,
@@ -36,7 +35,13 @@ pub async fn models(State(backend): Shared) -> Answer<Json<Value>> {
                 "n_params": model.parameters,
                 "size": model.size,
             },
-        }],
+        })
+    };
+    let adapted = model.adapters.iter().map(|adapter| entry(adapter.name(), &[]));
+    let entries: Value = [entry(name, &backend.config.aliases)].into_iter().chain(adapted).collect();
+    Ok(Json(json!({
+        "object": "list",
+        "data": entries,
         "models": [{
             "name": name,
             "model": name,
@@ -68,6 +73,18 @@ pub async fn props(State(backend): Shared) -> Answer<Json<Value>> {
         "build_info": report::BUILD,
         "is_sleeping": backend.is_sleeping(),
     })))
+}
+
+pub async fn adapters(State(backend): Shared) -> Answer<Json<Value>> {
+    let adapters = backend.model().await?.adapters.into_iter().enumerate();
+    Ok(Json(
+        adapters.map(|(id, it)| json!({ "id": id, "name": it.name(), "path": it.path, "scale": it.scale })).collect(),
+    ))
+}
+
+/// Scales that were set for all callers would be lost, unnoticed, whenever a service restarts.
+pub async fn set_adapters() -> Answer {
+    Err(Error::Unsupported("choose adapters in each request, by its lora or model field".into()).into())
 }
 
 pub async fn slots(State(backend): Shared, RawQuery(query): RawQuery) -> Answer<Json<Value>> {

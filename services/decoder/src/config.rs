@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sublet_domain::{Bytes, MemoryUse, TokenCount};
+use sublet_domain::{Adapter, Bytes, MemoryUse, TokenCount};
 use sublet_llama::{CacheTypes, DeviceChoice, ModelSettings};
 use sublet_sockets::Sockets;
 
@@ -16,6 +16,8 @@ pub struct Config {
     pub sockets: Sockets,
     /// The model, and how it computes.
     pub model: ModelConfig,
+    /// The LoRA adapters of the model's settings, with their scales.
+    pub adapters: Vec<Adapter>,
     /// What the memory plan chose.
     pub sizes: Sizes,
     /// The arena's size: at least the scratch of the [`crate::Footprint`], and what the encoder needs under a lease.
@@ -37,9 +39,13 @@ pub struct ModelConfig {
     pub device: DeviceChoice,
     /// The file, and how it is loaded. With `mtp` set, its head drafts if it has one.
     pub weights: ModelSettings,
+    /// A second file that drafts: an assistant, a smaller model, or with `mtp` set a file that has an MTP head.
+    pub draft_weights: Option<ModelSettings>,
+    /// If look-ups in the conversation draft: the fewest tokens that they match, at least one.
+    pub ngram: Option<usize>,
     /// The formats of the model's cache.
     pub cache: CacheTypes,
-    /// The formats of the drafter's cache.
+    /// The formats of the drafters' caches.
     pub draft_cache: CacheTypes,
     /// Whether to use flash attention. By default, if the device can.
     pub flash_attention: Option<bool>,
@@ -73,6 +79,10 @@ pub struct EngineConfig {
     pub checkpoints: usize,
     /// The shortest draft. Above it the depth follows what drafts yield and cost.
     pub min_draft_depth: u32,
+    /// The longest draft of a head or a draft model, within that of the [`Sizes`].
+    pub max_computed_draft: u32,
+    /// The same for a look-up.
+    pub max_looked_up_draft: u32,
     /// A step that takes longer than this makes the decoder report itself as stuck.
     pub step_limit: Duration,
 }
@@ -84,6 +94,8 @@ impl Default for EngineConfig {
             cache_ram: Bytes::mib(8192),
             checkpoints: 8,
             min_draft_depth: 0,
+            max_computed_draft: 4,
+            max_looked_up_draft: 16,
             step_limit: Duration::from_secs(600),
         }
     }

@@ -6,6 +6,14 @@ pub enum Error {
     /// The model, a context or the device failed.
     #[error(transparent)]
     Llama(#[from] sublet_llama::Error),
+    /// The draft model cannot draft for the model.
+    #[error("cannot draft with {}: {cause}", path.display())]
+    DraftModel {
+        /// Its file.
+        path: std::path::PathBuf,
+        /// Why not.
+        cause: String,
+    },
     /// The arena could not be made.
     #[error(transparent)]
     Arena(#[from] sublet_vram::Error),

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sublet_domain::ModelInfo;
+use sublet_domain::{DrafterKind, ModelInfo};
 use sublet_llama::{Backend, Model};
 use sublet_sockets::Socket;
 use sublet_vram::Arena;
@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
+use crate::contexts::Models;
 use crate::embeddings::EncoderClient;
 use crate::engine::{Setup, Started};
 use crate::lessor::{self, LeaseService};
@@ -49,20 +50,22 @@ async fn run(
     let (settings, arena_size) = (config.model.clone(), config.arena);
     let load = move || -> Result<_, Error> {
         let backend = Backend::init(&settings.device)?;
-        let model = std::thread::scope(|scope| {
+        let models = std::thread::scope(|scope| {
             scope.spawn(|| backend.load_kernels());
-            Model::load(backend, &settings.weights)
+            Models::open(&settings, |weights| Model::load(backend, weights))
         })?;
-        Ok((Arc::new(model), Arc::new(Arena::create(backend.device(), arena_size)?)))
+        Ok((models, Arc::new(Arena::create(backend.device(), arena_size)?)))
     };
-    let (model, arena) = tokio::task::spawn_blocking(load).await.map_err(|_| Error::EngineEnded)??;
+    let (models, arena) = tokio::task::spawn_blocking(load).await.map_err(|_| Error::EngineEnded)??;
     let (sockets, shared_arena) = (config.sockets.clone(), arena.clone());
     let encoder = EncoderClient::new(&config.sockets);
-    let setup = Setup { config: config.clone(), model: model.clone(), arena, encoder, meter: meter.clone() };
-    let Started { engine, draft_depth, thread } = setup
+    let (model, offered) = (Arc::clone(&models.target), models.drafters(&config.model));
+    let setup = Setup { config: config.clone(), models, arena, encoder, meter: meter.clone() };
+    let Started { engine, drafters, thread } = setup
         .start(move |engine| Ok(lessor::start(&sockets, shared_arena, move || engine.unpark(), &lease, meter)?))
         .await?;
-    announce_drafting(&config, &model, draft_depth);
+    announce_drafting(&config, &offered, &drafters);
+    let draft_depth = if drafters.is_empty() { 0 } else { config.sizes.draft_depth };
     decoder.ready(model.clone(), engine.clone(), describe(&config, &model, draft_depth))?;
 
     let mut stuck = None;
@@ -80,17 +83,24 @@ async fn run(
     Err(Error::EngineEnded)
 }
 
-fn announce_drafting(config: &Config, model: &Model, depth: u32) {
-    let reason = if depth > 0 {
-        return tracing::info!("MTP is active, with drafts of up to {depth} tokens");
-    } else if !config.model.weights.mtp {
-        "it is switched off by --spec-type or --spec-draft-n-max"
-    } else if !model.has_mtp_head() {
-        "the model's file has no MTP head"
-    } else {
-        "llama.cpp cannot roll this architecture's recurrent state back"
-    };
-    tracing::info!("MTP is not active: {reason}");
+fn announce_drafting(config: &Config, offered: &[DrafterKind], active: &[DrafterKind]) {
+    const NO_WAY_BACK: &str = "llama.cpp cannot roll this architecture's recurrent state back";
+    for kind in DrafterKind::ALL {
+        let (name, most) = match kind {
+            DrafterKind::Head => ("MTP", config.engine.max_computed_draft),
+            DrafterKind::Model => ("the draft model", config.engine.max_computed_draft),
+            DrafterKind::Ngram => ("n-gram lookup", config.engine.max_looked_up_draft),
+        };
+        if active.contains(&kind) {
+            tracing::info!("{name} is active, with drafts of up to {} tokens", most.min(config.sizes.draft_depth));
+        } else if offered.contains(&kind) {
+            tracing::info!("{name} is not active: {NO_WAY_BACK}");
+        } else if kind == DrafterKind::Head && config.model.weights.mtp {
+            tracing::info!("{name} is not active: the model's file has no MTP head");
+        } else if kind == DrafterKind::Head {
+            tracing::info!("{name} is not active: it is switched off by --spec-type or --spec-draft-n-max");
+        }
+    }
 }
 
 /// What the engine knows of the model. The service adds the template and the sampling.
@@ -105,6 +115,7 @@ fn describe(config: &Config, model: &Model, draft_depth: u32) -> ModelInfo {
         parameters: model.parameters(),
         size: model.size(),
         draft_depth,
+        adapters: config.adapters.clone(),
         ..ModelInfo::default()
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::flags::SourceFlags;
+use crate::flags::Flags;
 use crate::{Error, hub};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -17,7 +17,9 @@ pub struct Files {
 
 impl Files {
     /// The files that the flags name, downloaded if need be.
-    pub fn find(flags: &SourceFlags) -> Result<Self, Error> {
+    pub fn find(Flags { source: flags, drafting, adapters, .. }: &Flags) -> Result<Self, Error> {
+        drafting.draft_file().into_iter().try_for_each(|path| check("--model-draft", path))?;
+        adapters.all().iter().try_for_each(|adapter| check("--lora", adapter.path.as_ref()))?;
         let found = match (&flags.model, &flags.hf_repo) {
             (Some(model), None) => Self { model: model.clone(), mmproj: None },
             (None, Some(reference)) => hub::fetch(reference, flags)?,

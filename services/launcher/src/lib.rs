@@ -83,7 +83,7 @@ fn run(words: &[OsString]) -> Result<(), Error> {
     let (files, plan) = match briefing {
         Some(briefing) => (briefing.files, briefing.plan),
         None if role == Some(Role::Gateway) && flags.vision.encoder.is_none() => return lone_gateway(&flags, &sockets),
-        None => (Files::find(&flags.source)?, None),
+        None => (Files::find(&flags)?, None),
     };
     let (drain, settings) = (flags.process.drain(), Settings { flags, files, sockets }.with_remote_encoder(role)?);
     match role {
@@ -110,7 +110,7 @@ fn run(words: &[OsString]) -> Result<(), Error> {
 /// A gateway reads no model, so it may run where the files are not. Only a download can tell if a repository has an mmproj.
 fn lone_gateway(flags: &Flags, sockets: &Sockets) -> Result<(), Error> {
     let vision = match flags.source.hf_repo {
-        Some(_) => Files::find(&flags.source)?.mmproj.is_some(),
+        Some(_) => Files::find(flags)?.mmproj.is_some(),
         None => flags.source.mmproj.is_some() && flags.source.mmproj_auto,
     };
     let config = flags.serving.config(sockets, vision, flags.process.drain())?;

@@ -1,5 +1,6 @@
 //! Flags, files and the plan, put together as each service's configuration.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use sublet_decoder::{EngineConfig, ModelConfig};
@@ -32,16 +33,25 @@ impl Settings {
     }
 
     pub fn model(&self, device: &DeviceChoice) -> ModelConfig {
-        let Flags { compute, drafting, memory, .. } = &self.flags;
+        let Flags { adapters, compute, drafting, memory, .. } = &self.flags;
+        let whole = |path: &PathBuf| ModelSettings {
+            path: path.clone(),
+            gpu_layers: None,
+            host_tensors: Vec::new(),
+            load_mode: compute.load_mode(),
+            mtp: drafting.allows_mtp(),
+            adapters: Vec::new(),
+        };
         ModelConfig {
             device: device.clone(),
             weights: ModelSettings {
-                path: self.files.model.clone(),
                 gpu_layers: compute.gpu_layers.0,
                 host_tensors: compute.host_tensors(),
-                load_mode: compute.load_mode(),
-                mtp: drafting.allows_mtp(),
+                adapters: adapters.all().into_iter().map(|adapter| adapter.path.into()).collect(),
+                ..whole(&self.files.model)
             },
+            draft_weights: drafting.draft_file().map(whole),
+            ngram: drafting.ngram(),
             cache: memory.cache(),
             draft_cache: drafting.cache(memory.cache()),
             flash_attention: compute.flash_attn.0,
@@ -58,6 +68,7 @@ impl Settings {
         Ok(sublet_decoder::Config {
             sockets: self.sockets.clone(),
             model: self.model(&device::choice(plan.card.as_deref())?),
+            adapters: self.flags.adapters.all(),
             sizes: plan.sizes,
             arena: plan.usage.arena,
             memory: plan.memory_use(),
@@ -65,6 +76,8 @@ impl Settings {
                 cache_ram: memory.cache_ram.map_or(defaults.cache_ram, |mib| limit(mib.0)),
                 checkpoints: memory.ctx_checkpoints.unwrap_or(defaults.checkpoints),
                 min_draft_depth: drafting.spec_draft_n_min.min(plan.sizes.draft_depth),
+                max_computed_draft: drafting.longest_computed(),
+                max_looked_up_draft: drafting.longest_look_up(),
                 queue: serving.max_queue as usize,
                 step_limit,
             },

@@ -1,6 +1,7 @@
 //! Requests, events, units and errors, with no I/O.
 
 mod chat;
+mod drafter;
 mod error;
 mod media;
 mod model;
@@ -10,6 +11,7 @@ mod sampling;
 mod units;
 
 pub use chat::*;
+pub use drafter::*;
 pub use error::*;
 pub use media::*;
 pub use model::*;

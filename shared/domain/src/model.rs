@@ -25,6 +25,8 @@ pub struct ModelInfo {
     pub size: Bytes,
     /// The longest draft, or zero if nothing drafts.
     pub draft_depth: u32,
+    /// The LoRA adapters, by id.
+    pub adapters: Vec<Adapter>,
     /// The chat template's source.
     pub chat_template: String,
     /// What the template can do, by llama.cpp's names.
@@ -35,6 +37,22 @@ pub struct ModelInfo {
     pub eos_token: String,
     /// The sampling of a request that changes nothing.
     pub sampling: Sampling,
+}
+
+/// A LoRA adapter that the server has loaded.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Adapter {
+    /// Its file.
+    pub path: String,
+    /// Its scale in a request that chooses no adapter.
+    pub scale: f32,
+}
+
+impl Adapter {
+    /// The model name that chooses it: its file's name, without `.gguf`.
+    pub fn name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default().trim_end_matches(".gguf")
+    }
 }
 
 /// What one slot is doing.

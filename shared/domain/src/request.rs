@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::{Chat, MediaFile, SamplingChanges, Token, TokenCount};
+use crate::{Chat, DrafterKind, MediaFile, SamplingChanges, Token, TokenCount};
 
 /// A request for one reply. `M` is [`MediaFile`] as it arrives, and [`crate::Media`] once the encoder has laid it out.
 #[derive(Clone, Debug, PartialEq)]
@@ -64,6 +64,21 @@ pub struct Options {
     pub report_progress: bool,
     /// The longest draft for this reply, below the server's own ceiling. Zero turns drafting off.
     pub max_draft: Option<u32>,
+    /// Which of the server's drafters may draft for this reply.
+    pub drafters: Option<Vec<DrafterKind>>,
+    /// The LoRA adapters to apply, and no others.
+    pub adapters: Vec<AdapterScale>,
+    /// The model that the caller names. Without `adapters`, an adapter's name chooses it.
+    pub model: String,
+}
+
+/// How strongly a request wants one LoRA adapter.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AdapterScale {
+    /// The adapter's place among the server's.
+    pub id: u32,
+    /// One is as it was trained, and zero leaves it out.
+    pub scale: f32,
 }
 
 /// A form that the content must have.

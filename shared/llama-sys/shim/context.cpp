@@ -2,6 +2,7 @@
 
 #include "cells.hpp"
 #include "error.hpp"
+#include "llama-context.h"
 #include "llama-ext.h"
 #include "llama-model.h"
 
@@ -18,6 +19,16 @@ bool sublet_model_computes_on_host(const llama_model * model) {
     return model->devices.empty() || model->has_tensor_overrides() || model->n_gpu_layers() <= model->hparams.n_layer_all;
 }
 
+bool sublet_context_reserve_for_adapters(llama_context * context) {
+    return sublet::guard(false, [&] {
+        std::vector<llama_adapter_lora *> adapters(context->get_model().loras.begin(), context->get_model().loras.end());
+        std::vector<float> scales(adapters.size(), 1);
+        context->set_adapters_lora(adapters.data(), adapters.size(), scales.data());
+        context->sched_reserve();
+        return true;
+    });
+}
+
 bool sublet_context_cut(llama_context * context, llama_seq_id sequence, llama_pos position) {
     return uint32_t(sequence) < llama_n_seq_max(context) && sublet::cut(llama_get_memory(context), sequence, position);
 }
@@ -26,9 +37,15 @@ bool sublet_context_memory(const llama_context * context, ggml_backend_dev_t dev
     return sublet::guard(false, [&] {
         // Host memory comes under several buffer types (plain, mapped, repacked), and a GPU's under one.
         const bool host = ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU;
+        const auto counts = [&](ggml_backend_buffer_type_t type) { return host || type == ggml_backend_dev_buffer_type(device); };
         *use = {};
+        for (const llama_adapter_lora * adapter : context->get_model().loras) {
+            for (const auto & buffer : adapter->bufs) {
+                if (counts(ggml_backend_buffer_get_type(buffer.get()))) use->weights += ggml_backend_buffer_get_size(buffer.get());
+            }
+        }
         for (const auto & [type, sizes] : llama_get_memory_breakdown(context)) {
-            if (host || type == ggml_backend_dev_buffer_type(device)) {
+            if (counts(type)) {
                 use->weights += sizes.model;
                 use->cache += sizes.context;
                 use->scratch += sizes.compute;

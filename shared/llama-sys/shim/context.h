@@ -24,6 +24,9 @@ bool sublet_model_has_mtp_head(const struct llama_model * model);
 // Whether any layer computes on the CPU.
 bool sublet_model_computes_on_host(const struct llama_model * model);
 
+// Reserves scratch for a pass with all of the model's LoRA adapters.
+bool sublet_context_reserve_for_adapters(struct llama_context * context);
+
 // Forgets a sequence from `position` on. Fails if there is no such sequence, or a recurrent state cannot go back there.
 bool sublet_context_cut(struct llama_context * context, llama_seq_id sequence, llama_pos position);
 

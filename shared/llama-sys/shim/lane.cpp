@@ -14,8 +14,8 @@ namespace sublet {
 static constexpr uint32_t SPARE_NODES = 1024;
 
 bool Shape::operator==(const Shape & other) const {
-    return std::tie(rows, sequences, outputs, shortlist, hidden, embeddings) ==
-           std::tie(other.rows, other.sequences, other.outputs, other.shortlist, other.hidden, other.embeddings);
+    return std::tie(rows, sequences, outputs, shortlist, hidden, embeddings, adapters) ==
+           std::tie(other.rows, other.sequences, other.outputs, other.shortlist, other.hidden, other.embeddings, other.adapters);
 }
 
 // llama.cpp allows for the whole model's tensors, and clearing room for that many nodes makes a head's lane slow to make.
@@ -108,7 +108,8 @@ void Lane::trim(ggml_cgraph * graph) {
             masks.push_back(attention->self_kq_mask);
         }
     }
-    if (ggml_backend_t device = ggml_backend_sched_get_backend(scheduler, 0); has_kernels(device)) {
+    // The fused kernels know the model's own products only.
+    if (ggml_backend_t device = ggml_backend_sched_get_backend(scheduler, 0); has_kernels(device) && shape.adapters.empty()) {
         fusion.apply(result.get_ctx(), graph, scheduler, device);
     }
     spread_lookups(graph);

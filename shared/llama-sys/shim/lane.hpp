@@ -16,6 +16,7 @@ namespace sublet {
 struct Shape {
     uint32_t rows, sequences, outputs, shortlist;
     bool hidden, embeddings;
+    llama_adapter_loras adapters;
 
     bool operator==(const Shape & other) const;
 };

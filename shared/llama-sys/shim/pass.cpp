@@ -174,8 +174,10 @@ struct sublet_runner {
         }
         ubatch.embd = const_cast<float *>(pass.embeddings);
 
+        adapters.clear();
+        std::for_each_n(pass.adapters, pass.n_adapters, [&](sublet_adapter adapter) { adapters[adapter.lora] = adapter.scale; });
         llm_graph_params params = graph_params(pass, ubatch, cells.get());
-        const Shape shape{pass.n_rows, ubatch.n_seqs_unq, params.n_outputs, pass.shortlist, pass.want_hidden, pass.want_embeddings};
+        const Shape shape{pass.n_rows, ubatch.n_seqs_unq, params.n_outputs, pass.shortlist, pass.want_hidden, pass.want_embeddings, adapters};
         Lane & lane = pass.repeats ? lane_for(shape) : general;
         lane.prepare(params, shape);
         const bool light = pass.n_rows <= ROWS_FOR_ONE_THREAD && !sublet_model_computes_on_host(&model);

@@ -24,12 +24,19 @@ typedef struct sublet_floats {
     size_t count;
 } sublet_floats;
 
+typedef struct sublet_adapter {
+    struct llama_adapter_lora * lora;
+    float scale;
+} sublet_adapter;
+
 typedef struct sublet_pass {
     const sublet_row * rows;  // those of one sequence stand together
     uint32_t n_rows;
     const float * embeddings;  // one for every row if any row is an embedding, else null
     const sublet_floats * hidden;  // for an MTP head: the target's hidden state before each row, in parts
     uint32_t n_hidden;
+    const sublet_adapter * adapters;  // the LoRA adapters that apply
+    uint32_t n_adapters;
     uint32_t shortlist;        // how many blocks of logits to keep for each output, at least one
     bool want_hidden;          // return the hidden states that an MTP head reads
     bool want_embeddings;      // return each output's final state, and no logits

@@ -1,6 +1,7 @@
 //! A context: the caches of several sequences, and the means to compute on them.
 
 use std::ptr::NonNull;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use sublet_domain::{Bytes, Position, TokenCount};
@@ -101,10 +102,30 @@ const HEAD_ATTENDING_ROWS: u32 = 256;
 
 /// A context. One thread owns it.
 pub struct Context {
-    pub(crate) raw: NonNull<sys::llama_context>,
+    pub(crate) raw: Rc<RawContext>,
     pub(crate) runner: NonNull<sys::sublet_runner>,
     pub(crate) model: Arc<Model>,
     pub(crate) staging: Option<Staging>,
+}
+
+/// llama.cpp's context, and what it points into.
+pub(crate) struct RawContext {
+    pointer: NonNull<sys::llama_context>,
+    _model: Arc<Model>,
+    _attends_to: Option<Rc<RawContext>>,
+}
+
+impl RawContext {
+    pub(crate) fn as_ptr(&self) -> *mut sys::llama_context {
+        self.pointer.as_ptr()
+    }
+}
+
+impl Drop for RawContext {
+    fn drop(&mut self) {
+        // SAFETY: every runner holds a reference, so none is left.
+        unsafe { sys::llama_free(self.as_ptr()) }
+    }
 }
 
 impl Context {
@@ -113,16 +134,33 @@ impl Context {
         let mut params = Self::params(settings);
         params.n_rs_seq = settings.draft_depth;
         params.n_outputs_max = settings.sequences * (settings.draft_depth + 1);
-        Self::create(model, params, settings.max_rows)
+        Self::create(model, params, settings.max_rows, None)
     }
 
     /// A context of the model's MTP head.
     pub fn mtp_head(model: Arc<Model>, settings: &ContextSettings) -> Result<Self> {
-        let mut params = Self::params(settings);
-        params.ctx_type = sys::LLAMA_CONTEXT_TYPE_MTP;
-        params.n_ubatch = params.n_ubatch.min(HEAD_ATTENDING_ROWS);
-        params.n_outputs_max = settings.sequences;
-        Self::create(model, params, settings.max_rows)
+        Self::create(model, Self::head_params(settings), settings.max_rows, None)
+    }
+
+    /// A context of an assistant, with the `settings` of `target`, whose cache it attends to and never writes.
+    pub fn assistant(model: Arc<Model>, target: &Self, settings: &ContextSettings) -> Result<Self> {
+        let fits = target.model.architecture() == "gemma4"
+            && (model.output_width(), model.vocabulary_size())
+                == (target.model.width(), target.model.vocabulary_size());
+        if !fits {
+            return Err(Error::new("cannot use the assistant", "it belongs to another model"));
+        }
+        let params = sys::llama_context_params { ctx_other: target.raw.as_ptr(), ..Self::head_params(settings) };
+        Self::create(model, params, settings.sequences, Some(Rc::clone(&target.raw)))
+    }
+
+    fn head_params(settings: &ContextSettings) -> sys::llama_context_params {
+        sys::llama_context_params {
+            ctx_type: sys::LLAMA_CONTEXT_TYPE_MTP,
+            n_ubatch: settings.max_rows.min(HEAD_ATTENDING_ROWS),
+            n_outputs_max: settings.sequences,
+            ..Self::params(settings)
+        }
     }
 
     fn params(settings: &ContextSettings) -> sys::llama_context_params {
@@ -150,18 +188,24 @@ impl Context {
         }
     }
 
-    fn create(model: Arc<Model>, params: sys::llama_context_params, max_rows: u32) -> Result<Self> {
+    fn create(
+        model: Arc<Model>,
+        params: sys::llama_context_params,
+        max_rows: u32,
+        attends_to: Option<Rc<RawContext>>,
+    ) -> Result<Self> {
         const STEP: &str = "cannot make the model's context";
-        // SAFETY: the model outlives the context, which holds it; llama.cpp catches its own exceptions here.
-        let raw = unsafe { sys::llama_init_from_model(model.as_ptr(), params) };
-        let raw = NonNull::new(raw).ok_or_else(|| Error::shim(STEP))?;
-        // SAFETY: the context is alive, and `drop` frees the runner before it.
-        let Some(runner) = NonNull::new(unsafe { sys::sublet_runner_new(raw.as_ptr(), max_rows) }) else {
-            // SAFETY: nothing else has the context.
-            unsafe { sys::llama_free(raw.as_ptr()) };
+        // SAFETY: the context will hold all that it points into; llama.cpp catches its own exceptions here.
+        let pointer = unsafe { sys::llama_init_from_model(model.as_ptr(), params) };
+        let pointer = NonNull::new(pointer).ok_or_else(|| Error::shim(STEP))?;
+        let raw = Rc::new(RawContext { pointer, _model: Arc::clone(&model), _attends_to: attends_to });
+        // SAFETY: the context is alive, and no runner uses its scheduler yet.
+        if !model.adapters.is_empty() && !unsafe { sys::sublet_context_reserve_for_adapters(raw.as_ptr()) } {
             return Err(Error::shim(STEP));
-        };
-        Ok(Self { raw, runner, model, staging: None })
+        }
+        // SAFETY: the context is alive, and `drop` frees the runner before it.
+        let runner = NonNull::new(unsafe { sys::sublet_runner_new(raw.as_ptr(), max_rows) });
+        Ok(Self { runner: runner.ok_or_else(|| Error::shim(STEP))?, raw, model, staging: None })
     }
 
     /// The model.
@@ -197,7 +241,7 @@ impl Context {
 
     /// Whether a prompt can be read in several passes and continued. An encoder such as BERT's has no cache for that.
     pub fn is_causal(&self) -> bool {
-        let key = self.model.metadata("general.architecture").unwrap_or_default() + ".attention.causal";
+        let key = self.model.architecture() + ".attention.causal";
         // SAFETY: the context is alive.
         let has_cache = !unsafe { sys::llama_get_memory(self.raw.as_ptr()) }.is_null();
         has_cache && self.model.metadata(&key).is_none_or(|causal| causal != "false")
@@ -226,10 +270,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: both are ours alone, and every pass has ended before it returned.
-        unsafe {
-            sys::sublet_runner_free(self.runner.as_ptr());
-            sys::llama_free(self.raw.as_ptr());
-        }
+        // SAFETY: it is ours alone, and every pass has ended before it returned.
+        unsafe { sys::sublet_runner_free(self.runner.as_ptr()) }
     }
 }

@@ -24,6 +24,8 @@ pub struct ModelSettings {
     pub load_mode: LoadMode,
     /// Whether to load the MTP head, if the file has one.
     pub mtp: bool,
+    /// The files of its LoRA adapters.
+    pub adapters: Vec<PathBuf>,
 }
 
 /// How a model's file is read.
@@ -49,6 +51,8 @@ pub enum LoadMode {
 pub struct Model {
     raw: NonNull<sys::llama_model>,
     backend: Backend,
+    /// llama.cpp frees them with the model.
+    pub(crate) adapters: Vec<NonNull<sys::llama_adapter_lora>>,
     /// llama.cpp keeps pointers to both.
     _host_tensors: (Vec<CString>, Vec<sys::llama_model_tensor_buft_override>),
 }
@@ -109,7 +113,22 @@ impl Model {
         // SAFETY: both lists end in a null entry; the devices are read during the call, and the overrides are kept.
         let raw = unsafe { sys::sublet_model_load(path.as_ptr(), params) };
         let raw = NonNull::new(raw).ok_or_else(|| Error::shim(step))?;
-        Ok(Self { raw, backend, _host_tensors: (patterns, overrides) })
+        let mut model = Self { raw, backend, adapters: Vec::new(), _host_tensors: (patterns, overrides) };
+        settings.adapters.iter().try_for_each(|path| model.load_adapter(path))?;
+        Ok(model)
+    }
+
+    fn load_adapter(&mut self, path: &Path) -> Result<()> {
+        let step = format!("cannot load the adapter {}", path.display());
+        // SAFETY: the path is terminated, nothing else uses the model yet, and llama.cpp catches its own exceptions.
+        let adapter = unsafe { sys::llama_adapter_lora_init(self.as_ptr(), c_path(path)?.as_ptr()) };
+        let adapter = NonNull::new(adapter).ok_or_else(|| Error::shim(&step))?;
+        // SAFETY: the adapter lives as long as the model.
+        if unsafe { sys::llama_adapter_get_alora_n_invocation_tokens(adapter.as_ptr()) } > 0 {
+            return Err(Error::new(step, "it is an activated LoRA, which Sublet does not run"));
+        }
+        self.adapters.push(adapter);
+        Ok(())
     }
 
     /// llama.cpp's handle, valid while `self` lives.
@@ -171,6 +190,16 @@ impl Model {
     /// Whether an MTP head was asked for and found.
     pub fn has_mtp_head(&self) -> bool {
         self.fact(sys::sublet_model_has_mtp_head)
+    }
+
+    /// llama.cpp's name for its architecture.
+    pub fn architecture(&self) -> String {
+        self.metadata("general.architecture").unwrap_or_default()
+    }
+
+    /// Whether it is Gemma's assistant: a head in a file of its own, which attends to another model's cache.
+    pub fn is_assistant(&self) -> bool {
+        self.architecture() == "gemma4-assistant"
     }
 
     /// Whether some layers keep a recurrent state, which cannot be cut back.

@@ -23,6 +23,7 @@ pub struct Batch {
     /// Grows and is never cleared: what lies under a token's row is not read.
     embeddings: Vec<f32>,
     embedding_width: Option<usize>,
+    scales: Vec<f32>,
 }
 
 impl Batch {
@@ -30,6 +31,12 @@ impl Batch {
     pub fn clear(&mut self) {
         self.rows.clear();
         self.embedding_width = None;
+        self.scales.clear();
+    }
+
+    /// Sets the scale of each of the model's LoRA adapters, for all rows. Until then none applies.
+    pub fn adapt(&mut self, scales: &[f32]) {
+        scales.clone_into(&mut self.scales);
     }
 
     /// Adds a row of `sequence`. If it is an `output`, the pass gives its logits.
@@ -90,7 +97,12 @@ impl Context {
         if let Some(width) = batch.embedding_width {
             batch.embeddings.resize(batch.embeddings.len().max(rows * width), 0.0);
         }
+        let applied = self.model.adapters.iter().zip(&batch.scales).filter(|(_, scale)| **scale != 0.0);
+        let adapters: Vec<_> =
+            applied.map(|(lora, &scale)| sys::sublet_adapter { lora: lora.as_ptr(), scale }).collect();
         let pass = sys::sublet_pass {
+            adapters: adapters.as_ptr(),
+            n_adapters: adapters.len() as u32,
             rows: batch.rows.as_ptr(),
             n_rows: rows as u32,
             embeddings: batch.embedding_width.map_or(std::ptr::null(), |_| batch.embeddings.as_ptr()),

@@ -6,10 +6,10 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
 use serde_json::{Value, json};
-use sublet_domain::{Error, Options, Request};
+use sublet_domain::{Error, Request};
 
 use crate::http::field::Field;
-use crate::http::{Answer, Shared, body, prompt};
+use crate::http::{Answer, Shared, body, options, prompt};
 use crate::limits;
 use crate::pictures::Picture;
 
@@ -26,7 +26,7 @@ fn read(body: &Field) -> Result<(Vec<Request<Picture>>, Encoding), Error> {
 }
 
 pub fn inputs(body: &Field) -> Result<Vec<Request<Picture>>, Error> {
-    prompt::requests(&body.first_of(&["content", "input"])?, &Options::default(), limits::EMBEDDING_INPUTS)
+    prompt::requests(&body.first_of(&["content", "input"])?, &options::adapters(body)?, limits::EMBEDDING_INPUTS)
 }
 
 pub async fn embed(State(backend): Shared, body: Bytes) -> Answer<Json<Value>> {

@@ -2,18 +2,30 @@
 
 use std::sync::Arc;
 
-use sublet_domain::{Bytes, Error};
+use sublet_domain::{Bytes, DrafterKind, Error};
 use sublet_llama::{Context, Extent, Snapshot};
 
+use super::drafter::{Drafter, Saved};
 use super::internal;
-use super::mtp::{Mtp, SavedHead};
 use super::sequence::Sequence;
+
+/// Some extent of a slot's caches, in host memory.
+struct Copies {
+    target: Snapshot,
+    /// In the order of [`Caches::drafters`].
+    drafters: Vec<Saved>,
+}
+
+impl Copies {
+    fn size(&self) -> Bytes {
+        self.target.size() + self.drafters.iter().map(Saved::size).sum()
+    }
+}
 
 /// A state that cannot be cut back, saved at one length.
 pub struct Checkpoint {
     length: usize,
-    state: Snapshot,
-    hidden: Option<Vec<f32>>,
+    state: Copies,
 }
 
 /// How far a conversation has been read, and the lengths that it can go back to.
@@ -34,34 +46,38 @@ impl Bookmarks {
 /// A slot's caches, in host memory.
 pub struct SavedSlot {
     pub bookmarks: Bookmarks,
-    target: Snapshot,
-    head: Option<SavedHead>,
+    state: Copies,
 }
 
 impl SavedSlot {
     pub fn size(&self) -> Bytes {
-        self.bookmarks.size() + self.target.size() + self.head.as_ref().map_or(Bytes(0), SavedHead::size)
+        self.bookmarks.size() + self.state.size()
     }
 }
 
-/// The model's and the drafter's caches, which move together.
+/// The model's and the drafters' caches, which move together.
 pub struct Caches {
     pub target: Context,
-    pub mtp: Option<Mtp>,
+    pub drafters: Vec<Box<dyn Drafter>>,
     pub slots: Vec<Bookmarks>,
     /// The most checkpoints of a slot, or none if the model's cache can be cut anywhere.
     pub checkpoint_limit: Option<usize>,
 }
 
 impl Caches {
-    pub fn new(target: Context, mtp: Option<Mtp>, slots: usize, checkpoints: usize) -> Self {
+    pub fn new(target: Context, drafters: Vec<Box<dyn Drafter>>, slots: usize, checkpoints: usize) -> Self {
         let irreversible = target.model().is_recurrent() || target.model().has_sliding_window();
         Self {
             target,
-            mtp,
+            drafters,
             slots: vec![Bookmarks::default(); slots],
             checkpoint_limit: irreversible.then_some(checkpoints),
         }
+    }
+
+    /// Whether a drafter needs the model's hidden states.
+    pub fn has_head(&self) -> bool {
+        self.drafters.iter().any(|drafter| drafter.kind() == DrafterKind::Head)
     }
 
     /// The cells that all slots hold.
@@ -90,51 +106,57 @@ impl Caches {
         bookmarks.checkpoints.retain(|checkpoint| checkpoint.length <= length);
         let checkpoint = bookmarks.checkpoints.last();
         if let Some(checkpoint) = checkpoint {
-            self.target.restore(slot, &checkpoint.state).map_err(internal)?;
+            self.target.restore(slot, &checkpoint.state.target).map_err(internal)?;
         }
         self.target.cut(slot, sequence.position(length)).map_err(internal)?;
-        let hidden = checkpoint.and_then(|checkpoint| checkpoint.hidden.as_deref());
-        self.mtp.as_mut().map_or(Ok(()), |mtp| mtp.cut(slot, sequence, length, hidden))
+        self.drafters.iter_mut().enumerate().try_for_each(|(index, drafter)| {
+            drafter.cut(slot, sequence, length, checkpoint.map(|checkpoint| &checkpoint.state.drafters[index]))
+        })
     }
 
     pub fn clear(&mut self, slot: usize) {
         self.target.clear(slot);
-        self.mtp.iter_mut().for_each(|mtp| mtp.clear(slot));
+        self.drafters.iter_mut().for_each(|drafter| drafter.clear(slot));
         self.slots[slot] = Bookmarks::default();
     }
 
     /// Saves a checkpoint where the slot stands.
     pub fn checkpoint(&mut self, slot: usize) -> Result<(), Error> {
+        let state = self.copy(slot, Extent::Irreversible)?;
         let Bookmarks { read, checkpoints } = &mut self.slots[slot];
         if checkpoints.len() >= self.checkpoint_limit.unwrap_or(0).max(1) {
             // The first follows the system prompt, which the next conversation is likely to share.
             checkpoints.remove(usize::from(checkpoints.len() > 1));
         }
-        let state = self.target.snapshot(slot, Extent::Irreversible).map_err(internal)?;
-        let hidden = self.mtp.as_ref().map(|mtp| mtp.last_hidden(slot).to_vec());
-        checkpoints.push(Arc::new(Checkpoint { length: *read, state, hidden }));
+        checkpoints.push(Arc::new(Checkpoint { length: *read, state }));
         Ok(())
+    }
+
+    fn copy(&mut self, slot: usize, extent: Extent) -> Result<Copies, Error> {
+        Ok(Copies {
+            target: self.target.snapshot(slot, extent).map_err(internal)?,
+            drafters: self.drafters.iter_mut().map(|drafter| drafter.save(slot, extent)).collect::<Result<_, _>>()?,
+        })
     }
 
     /// The size that [`Self::save`] would give.
     pub fn saved_size(&self, slot: usize) -> Bytes {
-        let head = self.mtp.as_ref().map_or(Bytes(0), |mtp| mtp.saved_size(slot));
-        self.slots[slot].size() + self.target.snapshot_size(slot, Extent::Whole) + head
+        let drafters = self.drafters.iter().map(|drafter| drafter.saved_size(slot)).sum();
+        self.slots[slot].size() + self.target.snapshot_size(slot, Extent::Whole) + drafters
     }
 
     /// Copies a slot to the host.
     pub fn save(&mut self, slot: usize) -> Result<SavedSlot, Error> {
-        Ok(SavedSlot {
-            bookmarks: self.slots[slot].clone(),
-            target: self.target.snapshot(slot, Extent::Whole).map_err(internal)?,
-            head: self.mtp.as_mut().map(|mtp| mtp.save(slot)).transpose()?,
-        })
+        Ok(SavedSlot { bookmarks: self.slots[slot].clone(), state: self.copy(slot, Extent::Whole)? })
     }
 
     /// Fills an empty slot. After a failure it must be cleared.
     pub fn restore(&mut self, slot: usize, saved: &SavedSlot) -> Result<(), Error> {
         self.slots[slot] = saved.bookmarks.clone();
-        self.target.restore(slot, &saved.target).map_err(internal)?;
-        self.mtp.as_mut().zip(saved.head.as_ref()).map_or(Ok(()), |(mtp, head)| mtp.restore(slot, head))
+        self.target.restore(slot, &saved.state.target).map_err(internal)?;
+        self.drafters
+            .iter_mut()
+            .zip(&saved.state.drafters)
+            .try_for_each(|(drafter, saved)| drafter.restore(slot, saved))
     }
 }

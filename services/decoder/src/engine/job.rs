@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sublet_domain::{Error, Finish, Media, Progress, Timings, Token, TokenCount};
+use sublet_domain::{DrafterKind, Error, Finish, Media, Progress, Timings, Token, TokenCount};
 use tokio::sync::mpsc;
 
 use super::Pooling;
@@ -34,6 +34,10 @@ pub struct Job {
     pub slot: Option<usize>,
     /// The longest draft, if less than the server's ceiling.
     pub max_draft: Option<usize>,
+    /// The drafters that may draft for it, if not all.
+    pub drafters: Option<Vec<DrafterKind>>,
+    /// The scale of each LoRA adapter.
+    pub adapters: Vec<f32>,
     /// If set, the job gives the prompt's vector in place of a reply.
     pub pooling: Option<Pooling>,
     /// The parent of the engine's spans.

@@ -3,10 +3,9 @@
 mod admit;
 mod caches;
 mod decode;
-mod depth;
+mod drafter;
 mod job;
 mod logits;
-mod mtp;
 mod parking;
 mod pictures;
 mod pooling;
@@ -25,7 +24,7 @@ pub use job::{Job, JobEvent, JobEvents, PromptPart};
 use pooling::OnePass;
 pub use pooling::{Pooling, pooled};
 pub(crate) use setup::{Setup, Started};
-use sublet_domain::{EngineStatus, Error, TokenCount};
+use sublet_domain::{DrafterKind, EngineStatus, Error, TokenCount};
 use task::Task;
 use tokio::sync::Semaphore;
 
@@ -43,6 +42,7 @@ struct Link {
     context: TokenCount,
     one_pass: Option<OnePass>,
     row_width: usize,
+    drafters: Vec<DrafterKind>,
     shared: Arc<Shared>,
     /// Declared after `arrivals`, so that the thread wakes to find the channel closed.
     thread: WakeOnDrop,
@@ -81,6 +81,9 @@ impl Engine {
         let slots = self.status().slots.len();
         if let Some(slot) = job.slot.filter(|&slot| slot >= slots) {
             return Err(Error::Invalid(format!("there is no slot {slot}: the server has {slots}, counted from 0")));
+        }
+        if let Some(kind) = job.drafters.iter().flatten().find(|kind| !link.drafters.contains(kind)) {
+            return Err(Error::Invalid(format!("the server was started without the drafter {}", kind.name())));
         }
         let place = link.places.clone().try_acquire_owned();
         let place = place.map_err(|_| Error::Busy(format!("{} requests are already waiting", link.queue_limit)))?;

@@ -114,6 +114,7 @@ impl Worker {
         let Some(pool) = &mut task.pool else { return Ok(None) };
         let counted = pool.pooling.cells(task.sequence.len());
         self.batch.clear();
+        self.batch.adapt(task.sequence.adapters());
         // Every row is an output, since the models without a cache give all states whatever is asked for.
         for cell in cells.clone() {
             self.batch.push(slot, task.pictures.row(task.sequence.cell(cell))?, true);

@@ -51,6 +51,7 @@ impl Worker {
         let is_last = cells.end == task.sequence.len();
         let samples = is_last && task.max_tokens != Some(TokenCount(0));
         self.batch.clear();
+        self.batch.adapt(task.sequence.adapters());
         for cell in cells.clone() {
             self.batch.push(slot, task.pictures.row(task.sequence.cell(cell))?, samples && cell + 1 == cells.end);
         }
@@ -58,7 +59,7 @@ impl Worker {
         let bidirectional =
             in_grid && task.sequence.grids_from(cells.start).first().is_some_and(|grid| grid.grid.bidirectional);
         let wanted =
-            Wanted { shortlist: SHORTLIST, hidden: self.caches.mtp.is_some(), bidirectional, ..Wanted::default() };
+            Wanted { shortlist: SHORTLIST, hidden: self.caches.has_head(), bidirectional, ..Wanted::default() };
 
         self.lessor.use_for(Tenant::Target);
         let mut outputs = self.caches.target.run(&mut self.batch, wanted).map_err(internal)?;
@@ -70,8 +71,8 @@ impl Worker {
         } else {
             is_last.then_some(Ok(Finish::MaxTokens))
         };
-        if let Some(mtp) = &mut self.caches.mtp {
-            mtp.catch_up(&mut self.lessor, slot, task, outputs.states())?;
+        for drafter in &mut self.caches.drafters {
+            drafter.follow_prompt(&mut self.lessor, slot, task, cells.end, outputs.states())?;
         }
         if task.checkpoints_due.pop_if(|length| *length == cells.end).is_some()
             && let Err(error) = self.caches.checkpoint(slot)

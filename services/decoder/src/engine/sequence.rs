@@ -54,6 +54,7 @@ pub struct Sequence {
     tokens: Vec<Token>,
     grids: Vec<PlacedGrid>,
     prompt_len: usize,
+    adapters: Vec<f32>,
 }
 
 impl Sequence {
@@ -70,6 +71,15 @@ impl Sequence {
             }
         }
         Self { prompt_len: sequence.len(), ..sequence }
+    }
+
+    /// The same, as read with these scales of the LoRA adapters. They change every cell of the cache.
+    pub fn adapted(self, adapters: Vec<f32>) -> Self {
+        Self { adapters, ..self }
+    }
+
+    pub fn adapters(&self) -> &[f32] {
+        &self.adapters
     }
 
     fn add_picture(&mut self, picture: usize, media: MediaId, layout: &[Segment]) {
@@ -113,6 +123,11 @@ impl Sequence {
         &self.tokens
     }
 
+    /// How many of the cells before `cell` are tokens.
+    pub fn tokens_before(&self, cell: usize) -> usize {
+        cell - self.grids.iter().map(|grid| grid.cells.end.min(cell).saturating_sub(grid.cells.start)).sum::<usize>()
+    }
+
     /// The grids that end after `cell`, in order.
     pub fn grids_from(&self, cell: usize) -> &[PlacedGrid] {
         &self.grids[self.grids.partition_point(|grid| grid.cells.end <= cell)..]
@@ -147,6 +162,9 @@ impl Sequence {
 
     /// How many cells both begin with. It never ends inside a grid.
     pub fn shared_with(&self, other: &Self) -> usize {
+        if self.adapters != other.adapters {
+            return 0;
+        }
         let tokens = self.tokens.iter().zip(&other.tokens).take_while(|(ours, theirs)| ours == theirs).count();
         let differing = self.grids.iter().zip(&other.grids).find(|(ours, theirs)| ours != theirs);
         let length = differing.map_or(tokens, |(ours, theirs)| tokens.min(ours.cells.start).min(theirs.cells.start));

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sublet_domain::{Error, Finish, Progress, Timings, TokenCount};
+use sublet_domain::{DrafterKind, Error, Finish, Progress, Timings, TokenCount};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tracing::field::Empty;
 use tracing::{Span, info_span};
 
-use super::depth::Acceptance;
+use super::drafter::Records;
 use super::pictures::Pictures;
 use super::pooling::Pool;
 use super::sequence::Sequence;
@@ -24,11 +24,12 @@ pub struct Task {
     pub sampler: Sampler,
     /// Set if it makes an embedding.
     pub pool: Option<Pool>,
-    pub acceptance: Acceptance,
+    pub acceptance: Records,
     pub timings: Timings,
     pub max_tokens: Option<TokenCount>,
     pub time_limit: Option<Duration>,
     pub max_draft: usize,
+    pub drafters: Vec<DrafterKind>,
     pub cache_prompt: bool,
     pub wanted_slot: Option<usize>,
     /// The lengths at which to save a checkpoint, the nearest last.
@@ -54,7 +55,7 @@ impl Task {
         events: mpsc::UnboundedSender<JobEvent>,
         meter: Arc<Meter>,
     ) -> Self {
-        let sequence = Sequence::new(&job.prompt);
+        let sequence = Sequence::new(&job.prompt).adapted(job.adapters);
         let media = job.prompt.into_iter().filter_map(|part| match part {
             PromptPart::Media(media) => Some(media),
             PromptPart::Tokens(_) => None,
@@ -64,11 +65,12 @@ impl Task {
             pictures: Pictures::new(media, width),
             sampler: job.sampler,
             pool: job.pooling.map(Pool::new),
-            acceptance: Acceptance::default(),
+            acceptance: Records::default(),
             timings: Timings::default(),
             max_tokens: job.max_tokens,
             time_limit: job.time_limit,
             max_draft: job.max_draft.unwrap_or(usize::MAX),
+            drafters: job.drafters.unwrap_or_else(|| DrafterKind::ALL.into()),
             cache_prompt: job.cache_prompt,
             wanted_slot: job.slot,
             checkpoints_due: Vec::new(),

@@ -10,7 +10,7 @@ use sublet_llama::{Batch, Vocabulary};
 
 use super::Shared;
 use super::caches::Caches;
-use super::depth::{Acceptance, Depth};
+use super::drafter::{Chooser, Records};
 use super::parking::Parking;
 use super::pictures::Courier;
 use super::schedule::{Step, Turns};
@@ -30,6 +30,8 @@ pub struct Limits {
     pub rows: usize,
     /// The rows of a pass that running replies wait for.
     pub rows_beside_replies: usize,
+    /// The tokens of a draft.
+    pub draft: usize,
 }
 
 /// What ends a reply.
@@ -95,10 +97,9 @@ pub struct Worker {
     pub slots: Vec<Slot>,
     pub waiting: VecDeque<Task>,
     pub parking: Parking,
-    /// One for each ceiling that a request may ask for, from zero up.
-    pub depths: Vec<Depth>,
+    pub chooser: Chooser,
     /// That of the reply that ended last.
-    pub last_acceptance: Acceptance,
+    pub last_acceptance: Records,
     pub batch: Batch,
     pub shared: Arc<Shared>,
 }

@@ -1,5 +1,6 @@
 //! From a request to the tokens that the model reads, and the form of its reply.
 
+mod adapters;
 mod aliases;
 mod config;
 mod conversation;
@@ -99,6 +100,8 @@ impl Prompter {
             cache_prompt: options.cache_prompt.unwrap_or(self.config.cache_prompt),
             slot: options.slot.map(|slot| slot as usize),
             max_draft: options.max_draft.map(|tokens| tokens as usize),
+            drafters: options.drafters.clone(),
+            adapters: adapters::scales(&self.info.adapters, options)?,
             pooling: None,
             span,
         };
@@ -129,6 +132,8 @@ impl Prompter {
             cache_prompt: false,
             slot: None,
             max_draft: None,
+            drafters: None,
+            adapters: adapters::scales(&self.info.adapters, &request.options)?,
             pooling,
             span,
         })

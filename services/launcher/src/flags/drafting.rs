@@ -1,6 +1,9 @@
 //! Speculative decoding.
 
+use std::path::PathBuf;
+
 use clap::{Args, value_parser};
+use sublet_domain::DrafterKind;
 use sublet_llama::{CacheType, CacheTypes};
 
 use super::memory::cache_type;
@@ -8,16 +11,26 @@ use super::memory::cache_type;
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Drafting")]
 pub struct DraftingFlags {
-    /// What drafts: `draft-mtp` or `none` [default: the model's MTP head, if it has one]
+    /// What drafts, with commas between: draft-mtp, draft-simple, ngram-simple, or none
+    /// [default: the model's MTP head, if it has one, and --model-draft]
     #[arg(long, env = "LLAMA_ARG_SPEC_TYPE", value_name = "KIND", value_delimiter = ',', value_parser = kind)]
     spec_type: Vec<Kind>,
-    /// The longest draft [default: 4, 3 or 2, as memory allows]
+    /// A file that drafts: a smaller model with the same vocabulary, an MTP head, or Gemma's assistant
+    #[arg(long, alias = "spec-draft-model", env = "LLAMA_ARG_SPEC_DRAFT_MODEL", value_name = "FILE")]
+    model_draft: Option<PathBuf>,
+    /// The longest draft of a head or a draft model; 0 switches every drafter off [default: 4, 3 or 2, as memory allows]
     #[arg(long, aliases = ["draft", "draft-n", "draft-max"], env = "LLAMA_ARG_SPEC_DRAFT_N_MAX", value_name = "N")]
     #[arg(value_parser = value_parser!(u32).range(..=16))]
     pub spec_draft_n_max: Option<u32>,
     /// The shortest draft; above it, the length follows what drafts yield and cost
     #[arg(long, aliases = ["draft-min", "draft-n-min"], env = "LLAMA_ARG_SPEC_DRAFT_N_MIN", value_name = "N", default_value = "0")]
     pub spec_draft_n_min: u32,
+    /// The fewest tokens that a look-up must match
+    #[arg(long, value_name = "N", default_value = "3", value_parser = value_parser!(u32).range(1..=1024))]
+    spec_ngram_simple_size_n: u32,
+    /// The longest draft of a look-up, as memory allows
+    #[arg(long, value_name = "N", default_value = "16", value_parser = value_parser!(u32).range(1..=1024))]
+    spec_ngram_simple_size_m: u32,
     /// The format of the drafter's keys [default: --cache-type-k]
     #[arg(long, alias = "spec-draft-type-k", env = "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K", value_name = "TYPE")]
     #[arg(value_parser = cache_type(), hide_possible_values = true)]
@@ -28,21 +41,64 @@ pub struct DraftingFlags {
     cache_type_v_draft: Option<CacheType>,
 }
 
+/// One word of `--spec-type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
     None,
-    Mtp,
+    Drafter(DrafterKind),
 }
 
+/// The ceilings that the plan tries for a head or a draft model.
+const COMPUTED_DEPTHS: [u32; 3] = [2, 3, 4];
+/// A longer look-up is cut to this. Each length is a graph of its own, and a copy of any recurrent state.
+const LONGEST_LOOK_UP: u32 = 64;
+
 impl DraftingFlags {
-    /// Whether an MTP head drafts, if the model has one.
-    pub fn allows_mtp(&self) -> bool {
-        self.spec_type.last() != Some(&Kind::None) && self.spec_draft_n_max != Some(0)
+    fn is_off(&self) -> bool {
+        self.spec_type.last() == Some(&Kind::None) || self.spec_draft_n_max == Some(0)
     }
 
-    /// Whether a model without one is an error.
-    pub fn demands_mtp(&self) -> bool {
-        self.allows_mtp() && !self.spec_type.is_empty()
+    /// Whether the user has asked for this drafter by name. `none` takes back the names before it.
+    pub fn names(&self, kind: DrafterKind) -> bool {
+        let mut named = self.spec_type.iter().rev().take_while(|word| **word != Kind::None);
+        !self.is_off() && named.any(|word| *word == Kind::Drafter(kind))
+    }
+
+    /// Whether an MTP head drafts, if a file has one.
+    pub fn allows_mtp(&self) -> bool {
+        self.names(DrafterKind::Head) || (self.spec_type.is_empty() && !self.is_off())
+    }
+
+    pub fn draft_file(&self) -> Option<&PathBuf> {
+        self.model_draft.as_ref().filter(|_| !self.is_off())
+    }
+
+    /// The fewest tokens that a look-up matches, if look-ups draft.
+    pub fn ngram(&self) -> Option<usize> {
+        self.names(DrafterKind::Ngram).then_some(self.spec_ngram_simple_size_n as usize)
+    }
+
+    pub fn longest_computed(&self) -> u32 {
+        self.spec_draft_n_max.unwrap_or(COMPUTED_DEPTHS[2])
+    }
+
+    pub fn longest_look_up(&self) -> u32 {
+        self.spec_ngram_simple_size_m.min(LONGEST_LOOK_UP)
+    }
+
+    /// The ceilings on all drafts that the plan may choose from for `drafters`, the lowest first.
+    pub fn depths(&self, drafters: &[DrafterKind]) -> Vec<u32> {
+        let mut depths = match self.spec_draft_n_max {
+            _ if drafters.iter().all(|kind| *kind == DrafterKind::Ngram) => Vec::new(),
+            Some(given) => vec![given],
+            None => COMPUTED_DEPTHS.to_vec(),
+        };
+        if drafters.contains(&DrafterKind::Ngram) {
+            let (computed, longest) = (depths.last().copied().unwrap_or(0), self.longest_look_up());
+            let shorter = [2, 4, 8, 16, 32].into_iter().filter(|depth| *depth < longest);
+            depths.extend(shorter.chain([longest]).filter(|depth| *depth > computed));
+        }
+        if depths.is_empty() { vec![0] } else { depths }
     }
 
     pub fn cache(&self, target: CacheTypes) -> CacheTypes {
@@ -53,10 +109,9 @@ impl DraftingFlags {
     }
 }
 
-fn kind(text: &str) -> Result<Kind, &'static str> {
+fn kind(text: &str) -> Result<Kind, sublet_domain::Error> {
     match text.trim() {
         "none" => Ok(Kind::None),
-        "draft-mtp" | "mtp" => Ok(Kind::Mtp),
-        _ => Err("Sublet does not have this drafter; it has draft-mtp and none"),
+        name => name.parse().map(Kind::Drafter),
     }
 }

@@ -1,5 +1,6 @@
 //! The command line: llama-server's flags and variables, one file for each area.
 
+mod adapters;
 mod chat;
 mod compute;
 mod drafting;
@@ -89,6 +90,8 @@ pub struct Flags {
     pub vision: vision::VisionFlags,
     #[command(flatten)]
     pub drafting: drafting::DraftingFlags,
+    #[command(flatten)]
+    pub adapters: adapters::AdapterFlags,
     #[command(flatten)]
     pub chat: chat::ChatFlags,
     #[command(flatten)]

@@ -27,6 +27,7 @@ pub(super) const SINGLE_DASH: &[(&str, &str)] = &[
     ("-hft", "hf-token"),
     ("-lm", "load-mode"),
     ("-lv", "verbosity"),
+    ("-md", "model-draft"),
     ("-mm", "mmproj"),
     ("-ncmoe", "n-cpu-moe"),
     ("-ngl", "gpu-layers"),

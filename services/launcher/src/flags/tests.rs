@@ -52,6 +52,17 @@ fn the_drafters_cache_follows_the_models_unless_it_is_given() {
 }
 
 #[test]
+fn the_ceilings_on_drafts_follow_the_drafters() {
+    use sublet_domain::DrafterKind::{Head, Model, Ngram};
+    let depths = |line, drafters: &[_]| flags(line).drafting.depths(drafters);
+    assert_eq!(depths("--draft-max 5", &[]), [0]);
+    assert_eq!(depths("", &[Model]), [2, 3, 4]);
+    assert_eq!(depths("--draft-max 3", &[Head, Ngram]), [3, 4, 8, 16]);
+    assert_eq!(depths("--draft-max 8 --spec-ngram-simple-size-m 6", &[Head, Ngram]), [8]);
+    assert_eq!(depths("--spec-ngram-simple-size-m 48", &[Ngram]), [2, 4, 8, 16, 32, 48]);
+}
+
+#[test]
 fn the_older_loading_switches_combine() {
     let modes =
         ["", "--no-mmap", "--mlock", "--no-mmap --mlock", "-lm dio"].map(|line| flags(line).compute.load_mode());

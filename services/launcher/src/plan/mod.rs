@@ -9,7 +9,7 @@ mod usage;
 use search::Options;
 use serde::{Deserialize, Serialize};
 use sublet_decoder::{Planner, Sizes};
-use sublet_domain::{Bytes, TokenCount};
+use sublet_domain::{Bytes, DrafterKind, TokenCount};
 use sublet_llama::{Backend, DeviceChoice};
 use sublet_vram::gpu;
 use usage::{EncoderNeeds, Fixed, Usage};
@@ -42,8 +42,14 @@ impl Plan {
         let spare = Bytes::mib(flags.memory.fit_target.into());
 
         let planner = Planner::open(&settings.model(&device))?;
-        if flags.drafting.demands_mtp() && !planner.has_mtp_head() {
-            return Err(Error::NoHead(settings.files.model.clone()));
+        let is_missing = |kind| flags.drafting.names(kind) && !planner.drafters().contains(&kind);
+        if is_missing(DrafterKind::Head) {
+            return Err(Error::NoHead(flags.drafting.draft_file().unwrap_or(&settings.files.model).clone()));
+        }
+        if is_missing(DrafterKind::Model) {
+            return Err(Error::Flags(
+                "--spec-type draft-simple needs a whole model to draft with, from --model-draft".into(),
+            ));
         }
         // A remote encoder takes none of this memory, but its largest picture may still decide the micro-batch.
         let mode = if flags.vision.encoder.is_some() { MmprojMode::Cpu } else { flags.vision.mmproj_mode };
@@ -118,7 +124,7 @@ fn options(flags: &Flags, planner: &Planner, on_gpu: bool, grid: Option<TokenCou
     let mut micro_batches: Vec<_> = micro_batches.into_iter().map(|size| size.min(ceiling).max(floor)).collect();
     micro_batches.dedup();
 
-    let draft_depths = if planner.has_mtp_head() { given_or(drafting.spec_draft_n_max, &[2, 3, 4]) } else { vec![0] };
+    let draft_depths = drafting.depths(&planner.drafters());
     Options { least_context, most_context, micro_batches, draft_depths, slots: given_or(memory.parallel.0, &[1, 2, 4]) }
 }
 

@@ -53,8 +53,8 @@ impl fmt::Display for Plan {
         writeln!(out, "Slots          {}", sizes.slots)?;
         writeln!(out, "Micro-batch    {}", sizes.micro_batch)?;
         match sizes.draft_depth {
-            0 => writeln!(out, "MTP            off")?,
-            depth => writeln!(out, "MTP            drafts of up to {depth} tokens")?,
+            0 => writeln!(out, "Drafts         off")?,
+            depth => writeln!(out, "Drafts         up to {depth} tokens")?,
         }
 
         writeln!(out, "\n{:>46}", "MiB")?;
@@ -66,10 +66,10 @@ impl fmt::Display for Plan {
         const INNER: usize = 30;
         row("Weights", usage.weights, MAIN)?;
         row("KV cache and recurrent state", usage.cache, MAIN)?;
-        row("MTP cache", usage.draft_cache, MAIN)?;
+        row("Drafters' caches", usage.draft_cache, MAIN)?;
         row("Arena, used in turn by", usage.arena, MAIN)?;
         row("  the model's scratch", usage.tenants.target, INNER)?;
-        row("  the MTP head's scratch", usage.tenants.drafter, INNER)?;
+        row("  a drafter's scratch", usage.tenants.drafter, INNER)?;
         row("  the vision encoder", usage.tenants.encoder, INNER)?;
         row("Vision encoder, outside the arena", usage.encoder, MAIN)?;
         row("CUDA contexts", usage.contexts, MAIN)?;

@@ -1,18 +1,16 @@
-//! Drafting with the model's own MTP head.
+//! Drafting with an MTP head.
 //!
 //! The head's row for a cell is that cell's token or picture row, with the model's hidden state from the cell before;
 //! it predicts the cell after. So its cache mirrors the model's, cell for cell and position for position.
 
-use sublet_domain::{Error, Token, TokenCount};
-use sublet_llama::{Batch, Context, Extent, Row, Snapshot, Wanted};
+use sublet_domain::{Bytes, DrafterKind, Error, Token, TokenCount};
+use sublet_llama::{Batch, Context, Extent, Row, Wanted};
 
-use super::internal;
-use super::sequence::{Cell, Sequence};
-use super::task::Task;
+use super::{Drafter, MOST_BEHIND, Saved};
+use crate::engine::internal;
+use crate::engine::sequence::{Cell, Sequence};
+use crate::engine::task::Task;
 use crate::lessor::{Lessor, Tenant};
-
-/// While nothing is drafted, the head catches up once it is this many cells behind.
-const MOST_BEHIND: usize = 64;
 
 /// How far the head has followed one slot.
 #[derive(Clone, Default)]
@@ -21,18 +19,6 @@ struct Track {
     written: usize,
     /// The model's hidden states for the cells from `written - 1` to the last that the model has read.
     backlog: Vec<f32>,
-}
-
-/// A slot's part of the head, in host memory.
-pub struct SavedHead {
-    cache: Snapshot,
-    track: Track,
-}
-
-impl SavedHead {
-    pub fn size(&self) -> sublet_domain::Bytes {
-        self.cache.size()
-    }
 }
 
 /// The head, for every slot.
@@ -52,17 +38,6 @@ impl Mtp {
         Self { context, tracks, width, max_rows, deepest, batch: Batch::default() }
     }
 
-    /// Takes the hidden states of the cells that the model has just read, and keeps.
-    pub fn observe(&mut self, slot: usize, hidden: &[f32]) {
-        self.tracks[slot].backlog.extend_from_slice(hidden);
-    }
-
-    /// The hidden state of the last cell that the model has read.
-    pub fn last_hidden(&self, slot: usize) -> &[f32] {
-        let backlog = &self.tracks[slot].backlog;
-        &backlog[backlog.len() - self.width..]
-    }
-
     /// The cells that the model has read and the head has not.
     fn behind(&self, slot: usize) -> usize {
         (self.tracks[slot].backlog.len() / self.width).saturating_sub(1)
@@ -80,8 +55,8 @@ impl Mtp {
     }
 
     /// Writes the keys and values of every cell that the model has read, and computes nothing else of the head. `fresh`
-    /// is as for [`Self::observe`]; a prompt's hidden states are too many to copy.
-    pub fn catch_up(&mut self, lessor: &mut Lessor, slot: usize, task: &Task, fresh: &[f32]) -> Result<(), Error> {
+    /// goes on from the backlog; a prompt's hidden states are too many to copy there.
+    fn catch_up(&mut self, lessor: &mut Lessor, slot: usize, task: &Task, fresh: &[f32]) -> Result<(), Error> {
         let backlog = std::mem::take(&mut self.tracks[slot].backlog);
         let mut hidden = [&backlog[..], fresh];
         while let behind @ 1.. = ((hidden[0].len() + hidden[1].len()) / self.width).saturating_sub(1) {
@@ -101,14 +76,30 @@ impl Mtp {
         self.tracks[slot].backlog = hidden.concat();
         Ok(())
     }
+}
 
-    /// Guesses the `depth` tokens that follow each task's last. The first pass also catches up on the round before.
-    pub fn draft(
+impl Drafter for Mtp {
+    fn kind(&self) -> DrafterKind {
+        DrafterKind::Head
+    }
+
+    fn follow_prompt(
         &mut self,
         lessor: &mut Lessor,
-        tasks: &[(usize, &Task)],
-        depth: usize,
-    ) -> Result<Vec<Vec<Token>>, Error> {
+        slot: usize,
+        task: &Task,
+        _: usize,
+        hidden: &[f32],
+    ) -> Result<(), Error> {
+        self.catch_up(lessor, slot, task, hidden)
+    }
+
+    fn follow_round(&mut self, slot: usize, hidden: &[f32]) {
+        self.tracks[slot].backlog.extend_from_slice(hidden);
+    }
+
+    /// The first pass also catches up on the round before.
+    fn draft(&mut self, lessor: &mut Lessor, tasks: &[(usize, &Task)], depth: usize) -> Result<Vec<Vec<Token>>, Error> {
         let allowed = if depth == 0 { MOST_BEHIND } else { self.deepest };
         for &(slot, task) in tasks {
             if self.behind(slot) > allowed {
@@ -151,40 +142,44 @@ impl Mtp {
         Ok(drafts)
     }
 
-    /// Goes back to the first `length` cells of `sequence`. Without the last one's hidden state, the head sees zeros
-    /// there, which costs at most a worse draft.
-    pub fn cut(
+    /// Without the last cell's hidden state, the head sees zeros there, which costs at most a worse draft.
+    fn cut(
         &mut self,
         slot: usize,
         sequence: &Sequence,
         length: usize,
-        hidden: Option<&[f32]>,
+        checkpoint: Option<&Saved>,
     ) -> Result<(), Error> {
         let track = &mut self.tracks[slot];
         if length >= track.written && !track.backlog.is_empty() {
             track.backlog.truncate((length - track.written + 1) * self.width);
             return Ok(());
         }
-        *track = Track { written: length, backlog: hidden.map_or_else(|| vec![0.0; self.width], <[f32]>::to_vec) };
+        let backlog = checkpoint.map_or_else(|| vec![0.0; self.width], |saved| saved.hidden.clone());
+        *track = Track { written: length, backlog };
         self.context.cut(slot, sequence.position(length)).map_err(internal)
     }
 
-    pub fn clear(&mut self, slot: usize) {
+    fn clear(&mut self, slot: usize) {
         self.context.clear(slot);
         self.tracks[slot] = Track { written: 0, backlog: vec![0.0; self.width] };
     }
 
-    pub fn saved_size(&self, slot: usize) -> sublet_domain::Bytes {
+    fn save(&mut self, slot: usize, extent: Extent) -> Result<Saved, Error> {
+        let Track { written, backlog } = &self.tracks[slot];
+        if extent == Extent::Irreversible {
+            return Ok(Saved { hidden: backlog[backlog.len() - self.width..].to_vec(), ..Saved::default() });
+        }
+        let cache = self.context.snapshot(slot, extent).map_err(internal)?;
+        Ok(Saved { cache: Some(cache), written: *written, hidden: backlog.clone() })
+    }
+
+    fn saved_size(&self, slot: usize) -> Bytes {
         self.context.snapshot_size(slot, Extent::Whole)
     }
 
-    pub fn save(&mut self, slot: usize) -> Result<SavedHead, Error> {
-        let cache = self.context.snapshot(slot, Extent::Whole).map_err(internal)?;
-        Ok(SavedHead { cache, track: self.tracks[slot].clone() })
-    }
-
-    pub fn restore(&mut self, slot: usize, saved: &SavedHead) -> Result<(), Error> {
-        self.tracks[slot] = saved.track.clone();
-        self.context.restore(slot, &saved.cache).map_err(internal)
+    fn restore(&mut self, slot: usize, saved: &Saved) -> Result<(), Error> {
+        self.tracks[slot] = Track { written: saved.written, backlog: saved.hidden.clone() };
+        saved.cache.iter().try_for_each(|cache| self.context.restore(slot, cache).map_err(internal))
     }
 }

@@ -14,6 +14,8 @@ const HOPED_DRAFT_COST: f64 = 0.12;
 const OPENING_ROUNDS: u32 = 2;
 /// While nothing is drafted, this share of the time goes to guesses that are scored but not verified.
 const PROBE_SHARE: f64 = 0.01;
+/// A drafter that has been passed over for this many rounds is timed anew.
+const PATIENCE: u32 = 2048;
 
 /// How often a draft token is right when those before it were, with recent ones counting most.
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +34,9 @@ impl Default for Acceptance {
 impl Acceptance {
     /// What is left of the past after each verified token, and after each probe. Probes are rare, so each says more.
     const MEMORY: (f64, f64) = (0.985, 0.75);
+
+    /// That of a reply for which the drafter has no guess.
+    pub const NO_GUESS: Self = Self { right: 0.0, tried: 1.0, rounds: u32::MAX };
 
     /// The starting point for another reply: the same rate, lightly held.
     pub fn handed_on(self) -> Self {
@@ -99,6 +104,7 @@ pub struct Depth {
     stayed: bool,
     /// Seconds that probes may take.
     probe_credit: f64,
+    passed_over: u32,
 }
 
 impl Depth {
@@ -111,6 +117,7 @@ impl Depth {
             stint: Vec::new(),
             stayed: false,
             probe_credit: 0.0,
+            passed_over: 0,
         }
     }
 
@@ -135,13 +142,40 @@ impl Depth {
 
     /// Notes what a round took, and how much of that went to the drafter.
     pub fn record(&mut self, round: Round, whole: Duration, drafting: Duration) {
+        self.passed_over = 0;
         match round {
-            Round::Probe => self.probe_credit -= drafting.as_secs_f64(),
+            Round::Probe => {
+                self.probe_credit -= drafting.as_secs_f64();
+                self.stint.push(whole.saturating_sub(drafting).as_secs_f64());
+            }
             Round::Verify(depth) if depth == self.current => self.stint.push(whole.as_secs_f64()),
             Round::Verify(_) => {}
         }
         if self.current == 0 {
             self.probe_credit += PROBE_SHARE * whole.as_secs_f64();
+        }
+    }
+
+    /// The tokens a second that it promises for these replies. One that has not been timed promises everything.
+    pub fn promise(&self, replies: &[Acceptance]) -> f64 {
+        if !self.costs.keys().any(|(slots, _)| *slots == replies.len()) {
+            return f64::INFINITY;
+        }
+        self.range.clone().map(|depth| self.speed(replies, depth)).fold(0.0, f64::max)
+    }
+
+    /// What it does in a round that another drafter leads.
+    pub fn stand_by(&self) -> Round {
+        if self.probe_credit > 0.0 { Round::Probe } else { Round::Verify(0) }
+    }
+
+    /// As [`Self::record`], for a round of [`Self::stand_by`].
+    pub fn record_standing_by(&mut self, round: Round, whole: Duration, drafting: Duration) {
+        let probing = if round == Round::Probe { drafting } else { Duration::ZERO };
+        self.probe_credit += PROBE_SHARE * whole.as_secs_f64() - probing.as_secs_f64();
+        self.passed_over += 1;
+        if self.passed_over > PATIENCE {
+            *self = Self::new(self.range.clone());
         }
     }
 
@@ -163,13 +197,10 @@ impl Depth {
     }
 
     /// What a round takes at `depth`: as timed, or on the line through the two nearest depths that have been.
-    fn cost(&self, depth: usize) -> f64 {
+    fn cost(&self, slots: usize, depth: usize) -> f64 {
         let hoped = |depth: f64| HOPED_DRAFT_COST.mul_add(depth, 1.0);
-        let mut timed: Vec<_> = self
-            .range
-            .clone()
-            .filter_map(|at| Some((at, self.costs.get(&(self.slots, at))?.hoped_seconds())))
-            .collect();
+        let mut timed: Vec<_> =
+            self.range.clone().filter_map(|at| Some((at, self.costs.get(&(slots, at))?.hoped_seconds()))).collect();
         timed.sort_by_key(|(at, _)| at.abs_diff(depth));
         let mut nearest = timed.into_iter().map(|(at, cost)| (at as f64, cost));
         let depth = depth as f64;
@@ -186,11 +217,12 @@ impl Depth {
         }
     }
 
+    fn speed(&self, replies: &[Acceptance], depth: usize) -> f64 {
+        replies.iter().map(|reply| reply.tokens_per_round(depth)).sum::<f64>() / self.cost(replies.len(), depth)
+    }
+
     fn choose(&mut self, replies: &[Acceptance]) {
-        let speed = |depth: usize| {
-            let tokens: f64 = replies.iter().map(|reply| reply.tokens_per_round(depth)).sum();
-            tokens / self.cost(depth) * if depth == self.current { MARGIN } else { 1.0 }
-        };
+        let speed = |depth: usize| self.speed(replies, depth) * if depth == self.current { MARGIN } else { 1.0 };
         let best = self.range.clone().max_by(|&a, &b| speed(a).total_cmp(&speed(b))).unwrap_or(self.current);
         self.stayed = best == self.current;
         self.current = best;

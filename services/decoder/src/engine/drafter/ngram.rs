@@ -1,0 +1,92 @@
+//! Drafting by look-up: where the conversation has held its last tokens before, it is likely to go on as it did there.
+
+use sublet_domain::{DrafterKind, Error, Token};
+
+use super::Drafter;
+use crate::engine::task::Task;
+use crate::lessor::Lessor;
+
+/// Matches are compared up to this length, which bounds a search of repetitive text.
+const LONGEST_MATCH: usize = 32;
+
+/// It keeps no index: a search reads four bytes for each cell, where the model's attention reads thousands.
+pub struct Ngram {
+    /// The fewest tokens that must match.
+    pub size: usize,
+}
+
+impl Ngram {
+    /// The cell after the longest earlier match of the last tokens, and the latest of equals.
+    fn continuation(&self, tokens: &[Token]) -> Option<usize> {
+        let (&last, enough) = (tokens.last()?, self.size.max(LONGEST_MATCH));
+        let (mut best, mut longest, mut end) = (None, self.size - 1, tokens.len() - 1);
+        while longest < enough
+            && let Some(found) = tokens[..end].iter().rposition(|&token| token == last)
+        {
+            let pairs = tokens[..=found].iter().rev().zip(tokens.iter().rev()).take(enough);
+            let length = pairs.take_while(|(earlier, now)| earlier == now).count();
+            if length > longest && is_text(tokens[found + 1]) {
+                (best, longest) = (Some(found + 1), length);
+            }
+            end = found;
+        }
+        best
+    }
+
+    /// A match close to the end is a repetition, which goes on repeating.
+    fn guess(&self, tokens: &[Token], depth: usize) -> Vec<Token> {
+        let start = if depth == 0 { None } else { self.continuation(tokens) };
+        let following = start.map_or(&[][..], |start| &tokens[start..]);
+        following.iter().copied().cycle().take(depth).take_while(|&token| is_text(token)).collect()
+    }
+}
+
+fn is_text(token: Token) -> bool {
+    token.0 >= 0
+}
+
+impl Drafter for Ngram {
+    fn kind(&self) -> DrafterKind {
+        DrafterKind::Ngram
+    }
+
+    fn draft(&mut self, _: &mut Lessor, tasks: &[(usize, &Task)], depth: usize) -> Result<Vec<Vec<Token>>, Error> {
+        Ok(tasks.iter().map(|(_, task)| self.guess(task.sequence.tokens(), depth)).collect())
+    }
+
+    fn has_guess(&self, _: usize, task: &Task) -> bool {
+        self.continuation(task.sequence.tokens()).is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn guess(size: usize, tokens: &[i32], depth: usize) -> Vec<i32> {
+        let tokens: Vec<_> = tokens.iter().copied().map(Token).collect();
+        Ngram { size }.guess(&tokens, depth).into_iter().map(|token| token.0).collect()
+    }
+
+    #[test]
+    fn a_longer_match_wins_over_a_later_one() {
+        assert_eq!(guess(2, &[1, 2, 3, 4, 5, 0, 2, 3, 6, 7, 1, 2, 3], 2), [4, 5]);
+        assert_eq!(guess(2, &[1, 2, 3, 4, 5, 0, 2, 3, 6, 7, 9, 2, 3], 2), [6, 7]);
+    }
+
+    #[test]
+    fn a_match_below_the_size_guesses_nothing() {
+        assert_eq!(guess(3, &[1, 2, 3, 4, 9, 2, 3], 4), [0; 0]);
+    }
+
+    #[test]
+    fn a_repetition_goes_on_past_the_end() {
+        assert_eq!(guess(2, &[1, 2, 1, 2], 5), [1, 2, 1, 2, 1]);
+    }
+
+    #[test]
+    fn a_guess_stops_at_a_picture() {
+        assert_eq!(guess(2, &[1, 2, 3, -1, -1, 1, 2], 4), [3]);
+        assert_eq!(guess(2, &[1, 2, -1, -1, 1, 2], 4), [0; 0]);
+    }
+}

@@ -1,0 +1,56 @@
+"""Check that LoRA adapters, and Gemma with its assistant, give what they give in llama-server.
+
+    cd tests && ../.cache/venv/bin/python -m peer.compare_variants PATH/TO/llama-server
+
+Replies must agree in text and logprobs, and differ from the other replies of their kind.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from harness import Reply, Server, models, pictures, user
+from harness.chat import Json, chat_body
+from harness.results import difference
+from peer.compare_prompts import llama_server, post
+
+COMMON = ["-c", "4096", "-np", "1", "-t", "1", "-dev", "none", "-fa", "off"]
+NOISE = 0.02
+
+
+def check(binary: Path, title: str, flags: list[str], requests: list[Json]) -> bool:
+    bodies = [chat_body(max_tokens=100, cache_prompt=False, **request) for request in requests]
+    with Server(*flags, *COMMON) as server, llama_server(binary, [*flags, *COMMON]) as peer:
+        ours, theirs = ([Reply.of(post(url, "/v1/chat/completions", b)) for b in bodies] for url in (server.url, peer))
+    agreed = True
+    for index, (reply, reference) in enumerate(zip(ours, theirs, strict=True)):
+        apart, control = difference(reply, reference, NOISE), difference(reply, theirs[index - 1], NOISE)
+        drafts = (
+            f"{reply.accepted} of {reply.drafted} drafts accepted, {reference.accepted} of {reference.drafted} there"
+        )
+        print(f"{title} {index}: {apart or 'agrees'}; the control {'differs' if control else 'agrees too'}; {drafts}")
+        agreed &= not apart and bool(control)
+    return agreed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("llama_server", type=Path, help="llama-server, built from the tree in .cache/upstream")
+    binary = parser.parse_args().llama_server
+
+    both = f"{models.adapter('law')},{models.adapter('art')}"
+    scales = [(0, 0), (1, 0), (0, 1), (0.5, 1)]
+    choices = [[{"id": index, "scale": scale} for index, scale in enumerate(pair)] for pair in scales]
+    flags = ["-m", str(models.tiny().model), "--lora", both, "--spec-type", "none"]
+    adapters = check(binary, "adapters", flags, [{"messages": "Hello", "lora": lora} for lora in choices])
+
+    gemma = models.family("gemma")
+    flags = [*gemma.flags, "-md", str(gemma.folder / "assistant.gguf"), "--spec-type", "draft-mtp"]
+    flags += ["--spec-draft-n-min", "3", "--spec-draft-n-max", "3", "--spec-draft-p-min", "0"]
+    questions = [[user(pictures.noise(seed, (480, 480)), "What is this?")] for seed in (1, 2)]
+    assistant = check(binary, "Gemma", flags, [{"messages": messages} for messages in [*questions, [user("Count.")]]])
+    sys.exit(0 if adapters and assistant else 1)
+
+
+if __name__ == "__main__":
+    main()
