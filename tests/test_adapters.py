@@ -44,6 +44,13 @@ def test_each_choice_gives_its_own_reply_alone_and_beside_the_others(adapted):
             assert same_result(reply, reference, NOISE)
 
 
+def test_a_name_applies_an_adapter_at_the_scale_of_its_flag(serve, flags):
+    server = serve(*flags, "--lora-scaled", f"{models.adapter('law')}:0.5", "--lora-init-without-apply")
+    named = server.chat("Hello", model="law", **COLD)
+    assert same_result(named, server.chat("Hello", lora=[{"id": 0, "scale": 0.5}], **COLD), NOISE)
+    assert differs(named, server.chat("Hello", lora=[{"id": 0, "scale": 1}], **COLD), NOISE)
+
+
 def test_a_choice_gives_what_a_server_with_only_those_adapters_gives(adapted, serve, flags):
     server = adapted("-np", "4")
     for lora, only in [

@@ -7,7 +7,7 @@ import pytest
 from harness import models, pictures, run_sublet, same_result, user
 
 COLD = {"cache_prompt": False}
-SIZES = ("-c", "4096", "-t", "1", "-np", "3", "-ub", "128", "--image-max-tokens", "64")
+SIZES = ("-c", "4096", "-t", "1", "-np", "3", "-ub", "128", "--image-min-tokens", "1", "--image-max-tokens", "64")
 NOISE = 0.02
 LONG = "A drafter must keep up with the model through a long prompt, a picture and an edit. " * 4
 

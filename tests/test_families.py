@@ -38,6 +38,16 @@ def test_a_head_that_takes_hidden_states_as_embeddings_drafts(serve):
     assert same_result(cached, plain.chat(follow_up, max_tokens=60, **COLD), NOISE)
 
 
+def test_a_dense_hybrid_drafts_across_a_streamed_picture(serve):
+    flags = (*models.dense().flags, *SIZES, "-np", "1", "--image-max-tokens", "64")
+    drafting = serve(*flags, *DRAFTING, "--mmproj-host-weights")
+    plain = serve(*flags, "--spec-type", "none", "--mmproj-offload")
+    question = [user(LONG, pictures.card(), "So?")]
+    reply = drafting.chat(question, max_tokens=200)
+    assert 0 < reply.accepted < reply.drafted and "lease_in_ms" in reply.timings
+    assert same_result(reply, plain.chat(question, max_tokens=200), NOISE)
+
+
 @pytest.fixture
 def gemma_flags():
     return (*models.family("gemma").flags, *SIZES, "-np", "2")

@@ -228,7 +228,7 @@ def test_an_encoder_that_keeps_nothing_gives_the_same_result(serve_small):
         assert same_result(reply, serve_small().chat([user(question, picture)]))
 
 
-@pytest.mark.parametrize("mode", ["resident", "cpu"])
+@pytest.mark.parametrize("mode", ["stream", "resident", "cpu"])
 def test_pictures_of_changing_shapes_give_exactly_the_same_result_in_each_mode(small_flags, mode):
     pictures = [noise(605, size) for size in ((64, 64), (256, 256), (2048, 32), (96, 600), (33, 33), (1000, 900))]
     with Server(*small_flags) as leasing, Server(*small_flags, "--mmproj-mode", mode) as other:

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness import Server, pictures, run_sublet, user
+from harness import Server, models, pictures, run_sublet, same_result, user
 
 MIB = 1 << 20
 
@@ -47,6 +47,26 @@ def test_the_lease_leaves_more_context_than_a_resident_encoder(open_flags):
     assert leased["sizes"]["context"] > resident["sizes"]["context"]
     assert leased["usage"]["arena"] >= max(leased["usage"]["tenants"].values())
     assert leased["usage"]["arena"] < sum(leased["usage"]["tenants"].values())
+
+
+def test_streaming_is_chosen_when_it_keeps_more_context_and_the_plan_says_so():
+    model = models.small_with_large_encoder()
+    flags = (*model.flags, "-t", "1", "--image-max-tokens", "64", "--fit-target", "0")
+    roomy = plan(*flags, "-c", "4096")
+    limit = mib_for(*flags, "-c", "8192", "--mmproj-mode", "lease")
+    tight, leased = (plan(*flags, "--memory-limit", limit, *mode) for mode in ((), ("--mmproj-gpu-swap",)))
+    assert [each["mmproj_mode"] for each in (roomy, tight, leased)] == ["lease", "stream", "lease"]
+    assert tight["sizes"]["context"] > 2 * leased["sizes"]["context"]
+    weights = leased["usage"]["encoder"]
+    assert weights > 800 * MIB
+    assert weights - (leased["usage"]["tenants"]["encoder"] - tight["usage"]["tenants"]["encoder"]) == 128 * MIB
+
+    question = [user(pictures.noise(1), "So?")]
+    with Server(*flags, "--memory-limit", limit, "--spec-type", "none") as server:
+        assert "mmproj mode stream" in server.log
+        streamed = server.chat(question)
+    with Server(*flags, "-c", "4096", "--spec-type", "none", "--mmproj-mode", "resident") as server:
+        assert same_result(streamed, server.chat(question), noise=0)
 
 
 def test_the_drafters_cache_follows_the_models_types_unless_it_has_its_own(open_flags):

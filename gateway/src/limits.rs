@@ -34,3 +34,6 @@ pub const HEALTH_TIME: Duration = Duration::from_secs(2);
 pub const FROZEN_TIME: Duration = Duration::from_secs(20);
 /// How long a picture waits for an encoder that is being restarted.
 pub const RESTART_TIME: Duration = Duration::from_secs(20);
+
+/// How far a LoRA adapter's scale may be from zero. Useful ones are near one, and far larger ones overflow.
+pub const ADAPTER_SCALE: f32 = 100.0;

@@ -8,10 +8,16 @@ use crate::v1;
 
 impl From<ModelInfo> for v1::ModelInfo {
     fn from(model: ModelInfo) -> Self {
-        let adapter = |it: Adapter| v1::Adapter { name: it.name().into(), path: it.path, scale: it.scale };
+        let adapter = |it: Adapter| v1::Adapter {
+            name: it.name().into(),
+            path: it.path,
+            scale: it.scale,
+            named_scale: it.named_scale,
+        };
         Self {
             name: String::new(),
-            vision: false,
+            vision: model.vision,
+            audio: model.audio,
             adapters: model.adapters.into_iter().map(adapter).collect(),
             path: model.path,
             context: model.context.0,
@@ -36,7 +42,13 @@ impl TryFrom<v1::ModelInfo> for ModelInfo {
 
     fn try_from(model: v1::ModelInfo) -> Result<Self, Error> {
         Ok(Self {
-            adapters: model.adapters.into_iter().map(|it| Adapter { path: it.path, scale: it.scale }).collect(),
+            vision: model.vision,
+            audio: model.audio,
+            adapters: model
+                .adapters
+                .into_iter()
+                .map(|it| Adapter { path: it.path, scale: it.scale, named_scale: it.named_scale })
+                .collect(),
             path: model.path,
             context: TokenCount(model.context),
             trained_context: TokenCount(model.trained_context),

@@ -174,11 +174,12 @@ prop_compose! {
         template_capabilities in prop::collection::btree_map(TEXT, any::<bool>(), 0..3), changes in sampling(),
         adapters in vec((TEXT, -2.0f32..2.0), 0..3),
     ) -> ModelInfo {
-        let adapters = adapters.into_iter().map(|(path, scale)| sublet_domain::Adapter { path, scale }).collect();
+        let adapter = |(path, scale): (_, f32)| sublet_domain::Adapter { path, scale, named_scale: -scale };
+        let adapters = adapters.into_iter().map(adapter).collect();
         let (size, sampling) = (Bytes(size), Sampling::default().with(&changes));
         ModelInfo {
             path, context, trained_context, slots, vocabulary, width, parameters, size, draft_depth, chat_template,
-            template_capabilities, bos_token, eos_token, sampling, adapters,
+            template_capabilities, bos_token, eos_token, sampling, adapters, vision: slots % 2 == 0, audio: width % 2 == 0,
         }
     }
 }

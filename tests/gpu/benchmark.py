@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from gpu import agreement, card, faults, memory, profiling, speed
+from gpu import agreement, card, faults, memory, profiling, speed, tenants
 from gpu.rig import Rig
 from gpu.servers import Json
 
@@ -29,6 +29,9 @@ PARTS: dict[str, Callable[[Rig], Json]] = {
     "leases": faults.leases,
     "kills": faults.kills,
     "draft-quality": speed.draft_quality,
+    "modes": tenants.modes,
+    "small-cards": tenants.small_cards,
+    "dense": tenants.dense,
     "profile": profiling.profile,
 }
 

@@ -40,6 +40,10 @@ class Rig:
         command = [str(self.peer_path), *self.files(), *PEER_FLAGS.split(), *flags.split()]
         return Server(command, self.out / "peer.log", env)
 
+    def fitting_peer(self, flags: str) -> Server:
+        """llama-server left to fit the card by itself."""
+        return Server([str(self.peer_path), *self.files(), *flags.split()], self.out / "peer.log")
+
     def bench(self, servers: list[Server], flags: str) -> Json:
         command = [str(self.sublet_path), "bench", *(server.url for server in servers), "--json", *flags.split()]
         result: Json = json.loads(subprocess.check_output(command, text=True))

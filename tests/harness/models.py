@@ -38,7 +38,7 @@ def generated(name: str, script: str, *arguments: str) -> Model:
         subprocess.run(
             [sys.executable, source, folder, *arguments],
             check=True,
-            env=os.environ | {"PYTHONPATH": str(ROOT / "tests")},
+            env=os.environ | {"PYTHONPATH": f"{ROOT / 'tests'}:{ROOT / 'deploy'}"},
         )
 
     return Model(cached(f"models/{name}", recipe, make))
@@ -51,6 +51,11 @@ def small() -> Model:
     logprobs do. A prompt token costs it about 3 ms of one core, so keep prompts short.
     """
     return generated("small", "tests/models/shaped.py", "--small", "--residual-gain", "1", "--draft-dims", "28")
+
+
+def small_with_large_encoder() -> Model:
+    """With an mmproj of the full size, 858 MiB."""
+    return generated("large-encoder", "tests/models/shaped.py", "--small", "--residual-gain", "1", "--large-encoder")
 
 
 def tiny() -> Model:
@@ -66,6 +71,23 @@ def family(name: str) -> Model:
 def adapter(name: str) -> Path:
     """A LoRA adapter for the tiny model: law or art."""
     return generated("adapters", "tests/models/adapters.py").folder / f"{name}.gguf"
+
+
+def audio(name: str) -> Path:
+    """An mmproj with an audio encoder: conformer, which has Gemma's vision encoder too, whisper or frames."""
+    return generated("audio", "tests/models/audio.py").folder / f"{name}.gguf"
+
+
+def dense() -> Model:
+    """The tiny model without experts, as Qwen3.6-27B is built."""
+    return generated(
+        "dense", "tests/models/shaped.py", "--tiny", "--dense", "--residual-gain", "1", "--draft-dims", "32"
+    )
+
+
+def smollm() -> Model:
+    """SmolLM2-135M-Instruct, with real weights and no mmproj."""
+    return generated("smollm", "tests/models/smollm.py")
 
 
 def smolvlm() -> Model:

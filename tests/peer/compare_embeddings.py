@@ -2,8 +2,8 @@
 
     cd tests && ../.cache/venv/bin/python -m peer.compare_embeddings PATH/TO/llama-server
 
-Both serve random Llama, BERT and Qwen3.6 models with each pooling. The texts must lie much further from each other than
-from their own vectors in the other server.
+Both serve random Llama, BERT and Qwen3.6 models with each pooling, and Gemma with sounds. The inputs must lie much
+further from each other than from their own vectors in the other server.
 """
 
 import argparse
@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from harness import Server, picture_part, pictures, text_part
+from harness import Server, models, picture_part, pictures, text_part
+from harness.sounds import chord, encode, sound_part
 from peer.compare_prompts import llama_server, post
 from peer.upstream_suite import model_folder
 
@@ -33,6 +34,9 @@ def check(binary: Path, name: str, pooling: str) -> bool:
     if name == "model" and pooling == "last":
         flags += ["--mmproj", str(folder / "mmproj.gguf")]
         inputs = [*TEXTS, {"content": [text_part("See"), picture_part(pictures.card()), text_part("here")]}]
+    if name == "sounds":
+        flags += ["-m", str(models.family("gemma").model), "--mmproj", str(models.audio("conformer"))]
+        inputs = [{"content": [sound_part(encode(chord(seed, 0.4)))]} for seed in range(3)]
     with Server(*flags) as server, llama_server(binary, flags) as url:
         ours, theirs = vectors(server.url, inputs), vectors(url, inputs)
     apart, others = (float(np.linalg.norm(ours - np.roll(theirs, by, axis=0), axis=1).max()) for by in (0, 1))
@@ -46,6 +50,7 @@ def main() -> None:
     parser.add_argument("llama_server", type=Path, help="llama-server, built from the tree in .cache/upstream")
     binary = parser.parse_args().llama_server
     agreed = [check(binary, name, kind) for name in ("llama", "bert", "model") for kind in ("mean", "cls", "last")]
+    agreed.append(check(binary, "sounds", "last"))
     sys.exit(0 if all(agreed) else 1)
 
 

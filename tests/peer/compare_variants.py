@@ -1,4 +1,4 @@
-"""Check that LoRA adapters, and Gemma with its assistant, give what they give in llama-server.
+"""Check that LoRA adapters, Gemma with its assistant, the dense model and sounds give what they give in llama-server.
 
     cd tests && ../.cache/venv/bin/python -m peer.compare_variants PATH/TO/llama-server
 
@@ -12,6 +12,7 @@ from pathlib import Path
 from harness import Reply, Server, models, pictures, user
 from harness.chat import Json, chat_body
 from harness.results import difference
+from harness.sounds import chord, encode, hear
 from peer.compare_prompts import llama_server, post
 
 COMMON = ["-c", "4096", "-np", "1", "-t", "1", "-dev", "none", "-fa", "off"]
@@ -49,7 +50,15 @@ def main() -> None:
     flags += ["--spec-draft-n-min", "3", "--spec-draft-n-max", "3", "--spec-draft-p-min", "0"]
     questions = [[user(pictures.noise(seed, (480, 480)), "What is this?")] for seed in (1, 2)]
     assistant = check(binary, "Gemma", flags, [{"messages": messages} for messages in [*questions, [user("Count.")]]])
-    sys.exit(0 if adapters and assistant else 1)
+    flags = [*models.dense().flags, "--spec-type", "draft-mtp", "--spec-draft-n-max", "3"]
+    dense = check(binary, "dense", flags, [{"messages": messages} for messages in [*questions, [user("Count.")]]])
+
+    sounds = [{"messages": hear(encode(chord(seed, seconds)))} for seed, seconds in ((1, 2), (2, 2), (3, 29))]
+    heard = [
+        check(binary, name, ["-m", str(model.model), "--mmproj", str(models.audio(name))], sounds)
+        for name, model in (("conformer", gemma), ("frames", gemma), ("whisper", models.tiny()))
+    ]
+    sys.exit(0 if all([adapters, assistant, dense, *heard]) else 1)
 
 
 if __name__ == "__main__":

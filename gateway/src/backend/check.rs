@@ -17,6 +17,9 @@ pub fn check<M>(request: &mut Request<M>) -> Result<(), Error> {
         check_chat(chat)?;
     }
     within(request.options.logprobs, 0..=limits::ALTERNATIVES, "the number of top logprobs")?;
+    for adapter in &request.options.adapters {
+        within(Some(adapter.scale), -limits::ADAPTER_SCALE..=limits::ADAPTER_SCALE, "an adapter's scale")?;
+    }
     request.options.stop.retain(|stop| !stop.is_empty());
     check_sampling(&mut request.options.sampling)
 }

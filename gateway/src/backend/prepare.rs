@@ -58,7 +58,7 @@ impl Backend {
     async fn lay_out(&self, picture: Picture) -> Result<Media, Error> {
         let Some(encoder) = &self.encoder else {
             let origin = picture.origin;
-            return Err(Error::Invalid(format!("{origin}: pictures need a server started with --mmproj")));
+            return Err(Error::Invalid(format!("{origin}: pictures and sounds need a server started with --mmproj")));
         };
         let MediaFile { data, origin } = self.pictures.load(picture).await?;
         let mut outcome = ask(encoder, data.clone()).await;

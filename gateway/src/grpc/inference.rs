@@ -91,8 +91,8 @@ impl Inference for Service {
 
     async fn get_model(&self, _: Request<v1::GetModelRequest>) -> Answer<v1::ModelInfo> {
         answer(async {
-            let (name, vision) = (self.0.name().await?.to_owned(), self.0.config.vision);
-            Ok(v1::ModelInfo { name, vision, ..self.0.model().await?.into() })
+            let name = self.0.name().await?.to_owned();
+            Ok(v1::ModelInfo { name, ..self.0.model().await?.into() })
         })
         .await
     }

@@ -31,6 +31,11 @@ impl Conversation {
         Ok(Part::Media(self.pictures.len() - 1))
     }
 
+    /// Takes OpenAI's `input_audio` part. Its file travels as a picture's does, and its bytes decide its format.
+    pub fn sound(&mut self, part: &Field) -> Result<Part, Error> {
+        self.picture(part.at("input_audio")?.first_of(&["data", "url"])?.read()?, part)
+    }
+
     /// Reads content that is missing, a string, or an array of what `part` reads. Its empty forms all give no parts.
     pub fn content(
         &mut self,

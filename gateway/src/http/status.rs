@@ -15,10 +15,9 @@ pub async fn health(State(backend): Shared) -> Answer<Json<Value>> {
 /// `data` is OpenAI's list, and `models` the one that clients of Ollama read.
 pub async fn models(State(backend): Shared) -> Answer<Json<Value>> {
     let (model, name) = (backend.model().await?, backend.name().await?);
-    let (capabilities, inputs): (&[_], &[_]) = match backend.config.vision {
-        true => (&["completion", "multimodal"], &["text", "image"]),
-        false => (&["completion"], &["text"]),
-    };
+    let capabilities: &[_] = if model.vision || model.audio { &["completion", "multimodal"] } else { &["completion"] };
+    let inputs = [("text", true), ("image", model.vision), ("audio", model.audio)];
+    let inputs: Vec<_> = inputs.into_iter().filter_map(|(name, is_taken)| is_taken.then_some(name)).collect();
     let entry = |id: &str, aliases: &[String]| {
         json!({
             "id": id,
@@ -62,7 +61,7 @@ pub async fn props(State(backend): Shared) -> Answer<Json<Value>> {
         "total_slots": model.slots,
         "model_alias": backend.name().await?,
         "model_path": model.path,
-        "modalities": { "vision": backend.config.vision, "audio": false, "video": false },
+        "modalities": { "vision": model.vision, "audio": model.audio, "video": false },
         "media_marker": MEDIA_MARKER,
         "endpoint_slots": backend.config.slots_endpoint,
         "endpoint_metrics": backend.config.metrics,

@@ -15,9 +15,9 @@ pub fn decode(text: &str) -> Result<Vec<u8>, &'static str> {
         return Ok(bytes);
     }
     match DataUrl::process(text) {
-        Ok(url) => url.decode_to_vec().map(|(bytes, _)| bytes).map_err(|_| "the picture's data is not valid base64"),
+        Ok(url) => url.decode_to_vec().map(|(bytes, _)| bytes).map_err(|_| "the file's data is not valid base64"),
         Err(_) => forgiving_base64::decode_to_vec(text.as_bytes())
-            .map_err(|_| "the picture is neither base64 nor a data:, http://, https:// or file:// URL"),
+            .map_err(|_| "the file is neither base64 nor a data:, http://, https:// or file:// URL"),
     }
 }
 

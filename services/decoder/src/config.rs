@@ -18,6 +18,10 @@ pub struct Config {
     pub model: ModelConfig,
     /// The LoRA adapters of the model's settings, with their scales.
     pub adapters: Vec<Adapter>,
+    /// Whether the mmproj takes pictures.
+    pub vision: bool,
+    /// Whether it takes sounds.
+    pub audio: bool,
     /// What the memory plan chose.
     pub sizes: Sizes,
     /// The arena's size: at least the scratch of the [`crate::Footprint`], and what the encoder needs under a lease.

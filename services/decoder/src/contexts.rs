@@ -55,7 +55,9 @@ fn mismatch(target: &Arc<Model>, draft: &Arc<Model>) -> Option<String> {
     if draft.has_mtp_head()
         && (draft.output_width(), draft.vocabulary_size()) != (target.output_width(), target.vocabulary_size())
     {
-        return Some("its MTP head belongs to another model".into());
+        return Some(
+            "its MTP head belongs to another model; --spec-type draft-simple drafts with a whole model".into(),
+        );
     }
     let [ours, theirs] = [target, draft].map(|model| Vocabulary::new(Arc::clone(model)));
     // A base model and its tuned sibling may name their control tokens differently.

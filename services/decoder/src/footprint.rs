@@ -54,6 +54,11 @@ impl Planner {
         self.models.target.trained_context()
     }
 
+    /// The model's layers.
+    pub fn layers(&self) -> u32 {
+        self.models.target.layers()
+    }
+
     /// The drafters that were asked for and found.
     pub fn drafters(&self) -> Vec<DrafterKind> {
         self.models.drafters(&self.config)

@@ -115,6 +115,8 @@ fn describe(config: &Config, model: &Model, draft_depth: u32) -> ModelInfo {
         parameters: model.parameters(),
         size: model.size(),
         draft_depth,
+        vision: config.vision,
+        audio: config.audio,
         adapters: config.adapters.clone(),
         ..ModelInfo::default()
     }

@@ -1,21 +1,40 @@
 //! The encoder's settings.
 
+use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use sublet_domain::{Bytes, TokenCount};
 use sublet_llama::{Backend, DeviceChoice, ProjectorSettings};
 use sublet_sockets::Sockets;
 
 /// Where the mmproj's weights and scratch live.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Mode {
     /// In host memory, and in the decoder's arena for the length of one picture.
     #[default]
     Lease,
+    /// Like a lease, but the weights pass through a small window of the arena.
+    Stream,
     /// In device memory of their own.
     Resident,
     /// On the CPU, with no CUDA context.
     Cpu,
+}
+
+impl Mode {
+    /// Whether the encoder computes in the decoder's arena.
+    pub fn borrows(self) -> bool {
+        matches!(self, Self::Lease | Self::Stream)
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(out)
+    }
 }
 
 /// What the encoder serves, and within which limits.
@@ -25,7 +44,7 @@ pub struct Config {
     pub sockets: Sockets,
     /// The language model, of which only the vocabulary and the shapes are read.
     pub model: PathBuf,
-    /// The vision encoder.
+    /// The vision and audio encoders.
     pub mmproj: PathBuf,
     /// Where it computes.
     pub mode: Mode,
@@ -48,8 +67,10 @@ pub struct Config {
 pub struct Limits {
     /// The most pixels in a file, checked before it is decoded.
     pub pixels: u64,
-    /// Decoded pictures that wait to be encoded.
-    pub picture_cache: Bytes,
+    /// The longest sound.
+    pub sound: Duration,
+    /// Decoded files that wait to be encoded.
+    pub input_cache: Bytes,
     /// Embeddings.
     pub embedding_cache: Bytes,
 }
@@ -72,7 +93,12 @@ impl Config {
 
 impl Default for Limits {
     fn default() -> Self {
-        // Admits the 108-megapixel photographs of phones.
-        Self { pixels: 120_000_000, picture_cache: Bytes::mib(256), embedding_cache: Bytes::mib(512) }
+        Self {
+            // Admits the 108-megapixel photographs of phones.
+            pixels: 120_000_000,
+            sound: Duration::from_secs(30 * 60),
+            input_cache: Bytes::mib(256),
+            embedding_cache: Bytes::mib(512),
+        }
     }
 }

@@ -8,7 +8,7 @@ use sublet_domain::Error;
 
 use crate::tiff_palette::PaletteTiff;
 
-const FORMATS: &str = "PNG, JPEG, WebP, GIF, BMP or TIFF";
+pub(crate) const FORMATS: &str = "PNG, JPEG, WebP, GIF, BMP or TIFF";
 /// JPEG's own limit. mtmd counts a scaled picture's pixels in 32 bits, which a longer strip would overflow.
 const LONGEST_SIDE: u32 = 65_535;
 /// The widest pixel: four 32-bit channels.

@@ -5,13 +5,13 @@ use std::sync::{Arc, Weak};
 use dashmap::DashMap;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
-use sublet_domain::{Bytes, EncodeCost, Error, MediaId};
+use sublet_domain::{Bytes, EncodeCost, Error, MediaId, Modality};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::{Instrument, Span, info_span};
 
 use crate::cache::Cache;
-use crate::pictures::Pictures;
+use crate::inputs::Inputs;
 use crate::worker::Task;
 
 /// A scaled picture takes twelve bytes a pixel, so only this many are made ahead of the worker.
@@ -21,7 +21,7 @@ const SCALED_AT_ONCE: usize = 3;
 pub(crate) type Encoded = (bytes::Bytes, Option<EncodeCost>);
 
 pub(crate) struct Embeddings {
-    pictures: Arc<Pictures>,
+    inputs: Arc<Inputs>,
     worker: mpsc::Sender<Task>,
     cache: Cache<bytes::Bytes>,
     /// By picture, and by whether the computation was given the file: one that was not may find nothing.
@@ -38,9 +38,9 @@ struct Computation {
 struct Rows(Vec<f32>);
 
 impl Embeddings {
-    pub(crate) fn new(pictures: Arc<Pictures>, worker: mpsc::Sender<Task>, cache: Bytes) -> Self {
+    pub(crate) fn new(inputs: Arc<Inputs>, worker: mpsc::Sender<Task>, cache: Bytes) -> Self {
         let turns = Semaphore::new(SCALED_AT_ONCE);
-        Self { pictures, worker, cache: Cache::new(cache), running: DashMap::new(), turns }
+        Self { inputs, worker, cache: Cache::new(cache), running: DashMap::new(), turns }
     }
 
     /// `None` if `file` is empty and the picture is not known.
@@ -86,20 +86,28 @@ impl Embeddings {
         if let Some(rows) = self.cache.get(id) {
             return Ok(Some((rows, None)));
         }
-        let Some(picture) = self.pictures.input(id, file).instrument(info_span!("picture.scale")).await? else {
+        let Some(input) = self.inputs.input(id, file).instrument(info_span!("picture.scale")).await? else {
             return Ok(None);
         };
-        let (sender, outcome) = oneshot::channel();
-        let task = Task { picture, span: Span::current(), abandoned: abandoned.clone(), outcome: sender };
-        self.worker.send(task).await.map_err(|_| stopped())?;
-        let (rows, cost) = outcome.await.map_err(|_| stopped())??;
+        // A long sound takes a lease for each piece, so that replies and other files get their turns in between.
+        let turns = if input.modality() == Modality::Audio { input.into_pieces() } else { vec![input] };
+        let (mut rows, mut cost) = (Vec::new(), EncodeCost::default());
+        for input in turns {
+            let (sender, outcome) = oneshot::channel();
+            let task = Task { input, span: Span::current(), abandoned: abandoned.clone(), outcome: sender };
+            self.worker.send(task).await.map_err(|_| stopped())?;
+            let (more, its_cost) = outcome.await.map_err(|_| stopped())??;
+            cost = cost + its_cost;
+            // A picture's rows are many, and are not copied.
+            if rows.is_empty() { rows = more } else { rows.extend(more) }
+        }
         // A single NaN would make the model repeat one token for ever. Not stopping early lets the loop vectorise.
         if !rows.iter().fold(true, |finite, value| finite & value.is_finite()) {
             return Err(Error::Internal("the mmproj computed values that are not numbers".into()));
         }
         let rows = bytes::Bytes::from_owner(Rows(rows));
         self.cache.insert(id, rows.clone(), Bytes::of(rows.len()));
-        self.pictures.forget_pixels(id);
+        self.inputs.forget(id);
         Ok(Some((rows, Some(cost))))
     }
 }

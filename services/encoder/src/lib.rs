@@ -1,14 +1,17 @@
-//! The encoder service: pictures in, embeddings out.
+//! The encoder service: pictures and sounds in, embeddings out.
 
 mod cache;
 mod config;
 mod decode;
 mod embeddings;
 mod error;
+mod fit;
 mod footprint;
+mod inputs;
 mod lessee;
-mod pictures;
+mod resample;
 mod service;
+mod sound;
 mod start;
 mod tiff_palette;
 mod worker;

@@ -11,21 +11,21 @@ use tonic::{Request, Response, Status};
 use tracing::{Instrument, field, info_span};
 
 use crate::embeddings::Embeddings;
-use crate::pictures::{Pictures, id_of};
+use crate::inputs::{Inputs, id_of};
 
 /// Small enough to stay in the CPU's cache on its way through gRPC, and a whole number of floats.
 const PIECE_BYTES: usize = 256 << 10;
 
 /// Answers UNAVAILABLE until it is given its parts.
 #[derive(Clone, Default)]
-pub(crate) struct EncoderService(Arc<OnceLock<(Arc<Pictures>, Arc<Embeddings>)>>);
+pub(crate) struct EncoderService(Arc<OnceLock<(Arc<Inputs>, Arc<Embeddings>)>>);
 
 impl EncoderService {
-    pub(crate) fn ready(&self, pictures: Arc<Pictures>, embeddings: Embeddings) {
-        self.0.get_or_init(|| (pictures, Arc::new(embeddings)));
+    pub(crate) fn ready(&self, inputs: Arc<Inputs>, embeddings: Embeddings) {
+        self.0.get_or_init(|| (inputs, Arc::new(embeddings)));
     }
 
-    fn parts(&self) -> Result<&(Arc<Pictures>, Arc<Embeddings>), Status> {
+    fn parts(&self) -> Result<&(Arc<Inputs>, Arc<Embeddings>), Status> {
         self.0.get().ok_or_else(|| Status::unavailable("the encoder is loading the mmproj"))
     }
 }
@@ -33,15 +33,15 @@ impl EncoderService {
 #[tonic::async_trait]
 impl encoder_server::Encoder for EncoderService {
     async fn prepare(&self, request: Request<PrepareRequest>) -> Result<Response<v1::Media>, Status> {
-        let (pictures, _) = self.parts()?;
+        let (inputs, _) = self.parts()?;
         let file = request.into_inner().data;
         let span = info_span!("picture.prepare", bytes = file.len() as i64, cached = field::Empty);
         let id = id_of(&file);
-        let known = pictures.known_layout(id);
+        let known = inputs.known_layout(id);
         span.record("cached", known.is_some());
         let layout = match known {
             Some(layout) => layout,
-            None => pictures.read(id, file).instrument(span).await.map_err(to_status)?,
+            None => inputs.read(id, file).instrument(span).await.map_err(to_status)?,
         };
         Ok(Response::new(Media { id, layout, data: bytes::Bytes::new() }.into()))
     }

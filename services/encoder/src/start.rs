@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use sublet_domain::TokenCount;
 use sublet_llama::{Model, PictureSize, Preprocessor, Projector};
 use sublet_proto::v1::encoder_server::EncoderServer;
 use sublet_sockets::{MAX_MESSAGE_BYTES, Socket};
@@ -12,8 +13,8 @@ use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
 use crate::embeddings::Embeddings;
+use crate::inputs::Inputs;
 use crate::lessee::Lessee;
-use crate::pictures::Pictures;
 use crate::service::EncoderService;
 use crate::worker::{Task, Worker};
 use crate::{Config, Error, Mode};
@@ -48,12 +49,12 @@ async fn work(
 ) -> Result<(), Error> {
     let loading = config.clone();
     let (projector, device) = tokio::task::spawn_blocking(move || load(&loading)).await??;
-    tracing::debug!(needs = ?projector.needs(), mode = ?config.mode, "loaded the mmproj");
+    tracing::debug!(mode = ?config.mode, "loaded the mmproj");
 
     let (tasks, queue) = mpsc::channel(1);
-    let pictures = Arc::new(Pictures::new(&projector, config.limits));
-    service.ready(Arc::clone(&pictures), Embeddings::new(pictures, tasks.clone(), config.limits.embedding_cache));
-    let (lessee, attaching) = (config.mode == Mode::Lease).then(|| Lessee::new(config.sockets, device)).unzip();
+    let inputs = Arc::new(Inputs::new(&projector, config.limits));
+    service.ready(Arc::clone(&inputs), Embeddings::new(inputs, tasks.clone(), config.limits.embedding_cache));
+    let (lessee, attaching) = config.mode.borrows().then(|| Lessee::new(config.sockets, device)).unzip();
     if device == Device::Cuda {
         let (warming, stop) = (warm_up(projector.preprocessor(), lessee.clone(), tasks), stop.clone());
         tokio::spawn(stop.run_until_cancelled_owned(warming));
@@ -76,18 +77,26 @@ fn load(config: &Config) -> Result<(Projector, Device), Error> {
     let backend = config.backend()?;
     backend.load_kernels();
     let model = Arc::new(Model::outline(backend, &config.model)?);
-    let load = if config.mode == Mode::Lease { Projector::movable } else { Projector::resident };
+    let load = match config.mode {
+        Mode::Lease => Projector::movable,
+        Mode::Stream => Projector::streamed,
+        Mode::Resident | Mode::Cpu => Projector::resident,
+    };
     Ok((load(backend, model, &config.projector())?, backend.device()))
 }
 
-/// CUDA loads kernels and starts cuBLAS at first use, which the first real picture should not pay for.
+/// CUDA loads kernels and starts cuBLAS at first use, which the first real input should not pay for.
 async fn warm_up(preprocessor: Preprocessor, lessee: Option<Lessee>, tasks: mpsc::Sender<Task>) -> Option<()> {
     const SIDE: u32 = 256;
     let size = PictureSize { width: SIDE, height: SIDE };
-    let picture = preprocessor.prepare(size, &vec![128; (SIDE * SIDE * 3) as usize]).ok()?;
+    let sound = preprocessor.sample_rate().and_then(|_| preprocessor.prepare_sound(&[], TokenCount(u32::MAX)).ok());
+    let picture = preprocessor.prepare(size, &vec![128; (SIDE * SIDE * 3) as usize]).ok();
     if let Some(mut lessee) = lessee {
         lessee.attachment().await?;
     }
-    let (outcome, _) = oneshot::channel();
-    tasks.send(Task { picture, span: tracing::Span::none(), abandoned: CancellationToken::new(), outcome }).await.ok()
+    for input in [sound, picture].into_iter().flatten() {
+        let (span, abandoned, (outcome, _)) = (tracing::Span::none(), CancellationToken::new(), oneshot::channel());
+        tasks.send(Task { input, span, abandoned, outcome }).await.ok()?;
+    }
+    Some(())
 }

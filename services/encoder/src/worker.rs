@@ -1,9 +1,9 @@
-//! The one thread that owns the projector. It encodes a picture at a time, each under a lease of its own.
+//! The one thread that owns the projector. It encodes a file at a time, each under a lease of its own.
 
 use std::time::Instant;
 
-use sublet_domain::{Bytes, EncodeCost, Error as RequestError};
-use sublet_llama::{Picture, Projector};
+use sublet_domain::{Bytes, EncodeCost, Error as RequestError, Modality};
+use sublet_llama::{Prepared, Projector};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -14,9 +14,9 @@ use crate::lessee::{Hold, Lessee};
 
 pub(crate) type Outcome = Result<(Vec<f32>, EncodeCost), RequestError>;
 
-/// A picture to encode.
+/// A picture or a sound to encode.
 pub(crate) struct Task {
-    pub(crate) picture: Picture,
+    pub(crate) input: Prepared,
     /// The request's span.
     pub(crate) span: Span,
     /// Cancelled when nobody waits any more. An encode that has begun is finished all the same.
@@ -28,8 +28,8 @@ pub(crate) struct Worker {
     projector: Projector,
     /// None for a resident projector.
     lessee: Option<Lessee>,
-    /// The attachment whose arena got the whole of the weights at its last lease.
-    uploaded_to: Option<sublet_lease::Lessee>,
+    /// The attachment whose arena got the whole of one encoder's weights at its last lease, and which.
+    uploaded_to: Option<(sublet_lease::Lessee, Modality)>,
     runtime: Handle,
 }
 
@@ -58,7 +58,7 @@ impl Worker {
     fn encode(&mut self, task: &Task, stop: &CancellationToken) -> sublet_llama::Result<Outcome> {
         let mut cost = EncodeCost::default();
         let Some(lessee) = &mut self.lessee else {
-            return Ok(Ok((self.compute(&task.picture, None, &mut cost)?, cost)));
+            return Ok(Ok((self.compute(&task.input, None, &mut cost)?, cost)));
         };
         // A request that fails may have been granted unheard, and the next grant would call that arena intact.
         let uploaded_to = self.uploaded_to.take();
@@ -73,7 +73,7 @@ impl Worker {
         cost.lease_wait = asked.elapsed();
         tracing::debug!(epoch = hold.epoch, "holding the arena");
         self.uploaded_to = uploaded_to.filter(|_| hold.intact);
-        let rows = (!task.abandoned.is_cancelled()).then(|| self.compute(&task.picture, Some(&hold), &mut cost));
+        let rows = (!task.abandoned.is_cancelled()).then(|| self.compute(&task.input, Some(&hold), &mut cost));
         let computed = Instant::now();
         // Nothing is copied back: the weights' home is on the host.
         self.runtime.block_on(hold.release().instrument(info_span!("lease.swap_out", bytes = 0)));
@@ -86,24 +86,26 @@ impl Worker {
     /// The weights are uploaded while the first layers compute, so `lease_in` and `encode` overlap.
     fn compute(
         &mut self,
-        picture: &Picture,
+        input: &Prepared,
         hold: Option<&Hold>,
         cost: &mut EncodeCost,
     ) -> sublet_llama::Result<Vec<f32>> {
         let started = Instant::now();
-        let stale = hold.filter(|hold| self.uploaded_to != Some(hold.attachment.lessee));
-        cost.uploaded = stale.map_or(Bytes(0), |_| self.projector.needs().weights);
+        let (modality, streams) = (input.modality(), self.projector.streams());
+        let stale = hold.filter(|hold| !streams && self.uploaded_to != Some((hold.attachment.lessee, modality)));
+        let uploads = if streams { input.piece_count() as u64 } else { stale.is_some().into() };
+        cost.uploaded = Bytes(self.projector.needs(modality).unwrap_or_default().weights.0 * uploads);
         let bytes = cost.uploaded.0.cast_signed();
         let swap_in = hold
             .map(|hold| info_span!("lease.swap_in", epoch = hold.epoch.cast_signed(), bytes))
             .filter(|_| stale.is_some());
         let span = info_span!("encode", bytes = field::Empty).entered();
         let rows = match stale.zip(swap_in) {
-            None => self.projector.encode(picture, hold.map(|hold| &hold.attachment.arena))?,
+            None => self.projector.encode(input, hold.map(|hold| &hold.attachment.arena))?,
             Some((hold, swap_in)) => {
                 let lease_in = &mut cost.lease_in;
-                self.uploaded_to = Some(hold.attachment.lessee);
-                self.projector.upload_and_encode(picture, &hold.attachment.arena, move |upload| {
+                self.uploaded_to = Some((hold.attachment.lessee, modality));
+                self.projector.upload_and_encode(input, &hold.attachment.arena, move |upload| {
                     swap_in.in_scope(upload);
                     *lease_in = started.elapsed();
                 })?

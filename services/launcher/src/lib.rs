@@ -24,7 +24,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::error::Error;
 use crate::files::Files;
-use crate::flags::{Flags, Invocation, Task};
+use crate::flags::{Flags, Invocation, MmprojMode, Task};
 use crate::plan::Plan;
 use crate::role::{Briefing, Role};
 use crate::services::until_stopped;
@@ -49,7 +49,7 @@ pub fn main(words: &[OsString]) -> u8 {
 
 fn run(words: &[OsString]) -> Result<(), Error> {
     let invocation = Invocation::parse(words)?;
-    let flags = invocation.flags().clone();
+    let mut flags = invocation.flags().clone();
     let (role, sockets, json) = match invocation.task {
         Some(Task::Bench(args)) => {
             return block_on(&mut Builder::new_multi_thread(), async { Ok(sublet_bench::run(*args).await?) });
@@ -80,6 +80,11 @@ fn run(words: &[OsString]) -> Result<(), Error> {
     }
 
     let has_launcher = briefing.is_some();
+    // Services that are started on their own share no plan, and must agree.
+    let runs_alone = !has_launcher && matches!(role, Some(Role::Decoder | Role::Encoder));
+    if runs_alone && flags.vision.mmproj_mode == MmprojMode::Auto {
+        flags.vision.mmproj_mode = MmprojMode::Lease;
+    }
     let (files, plan) = match briefing {
         Some(briefing) => (briefing.files, briefing.plan),
         None if role == Some(Role::Gateway) && flags.vision.encoder.is_none() => return lone_gateway(&flags, &sockets),

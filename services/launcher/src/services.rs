@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use sublet_encoder::Mode;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::flags::MmprojMode;
 use crate::plan::Plan;
 use crate::settings::Settings;
 use crate::signals::StopSignals;
@@ -51,12 +51,13 @@ pub async fn decoder(settings: &Settings, plan: Option<Plan>, stop: Cancellation
 }
 
 pub async fn encoder(settings: &Settings, plan: Option<Plan>, stop: CancellationToken) -> Result<(), Error> {
+    let mode = plan.as_ref().and_then(|plan| plan.mmproj_mode).unwrap_or(settings.mmproj_modes(false)[0]);
     let card = match plan {
-        _ if settings.flags.vision.mmproj_mode == MmprojMode::Cpu => None,
+        _ if mode == Mode::Cpu => None,
         Some(plan) => plan.card,
         None => device::find_card(settings.flags.compute.device())?,
     };
-    let config = settings.encoder(&device::choice(card.as_deref())?);
+    let config = settings.encoder(&device::choice(card.as_deref())?, mode);
     let config = config.ok_or_else(|| Error::Flags("the encoder needs --mmproj".into()))?;
     let Some(address) = &settings.flags.vision.encoder_listen else {
         return Ok(sublet_encoder::serve(config, stop).await?);

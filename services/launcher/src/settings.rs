@@ -32,7 +32,8 @@ impl Settings {
         self.flags.serving.config(&self.sockets, self.files.mmproj.is_some(), self.flags.process.drain())
     }
 
-    pub fn model(&self, device: &DeviceChoice) -> ModelConfig {
+    /// With the experts of the first `host_experts` layers in host memory.
+    pub fn model(&self, device: &DeviceChoice, host_experts: u32) -> ModelConfig {
         let Flags { adapters, compute, drafting, memory, .. } = &self.flags;
         let whole = |path: &PathBuf| ModelSettings {
             path: path.clone(),
@@ -46,7 +47,7 @@ impl Settings {
             device: device.clone(),
             weights: ModelSettings {
                 gpu_layers: compute.gpu_layers.0,
-                host_tensors: compute.host_tensors(),
+                host_tensors: compute.host_tensors(host_experts),
                 adapters: adapters.all().into_iter().map(|adapter| adapter.path.into()).collect(),
                 ..whole(&self.files.model)
             },
@@ -67,7 +68,9 @@ impl Settings {
         let limit = |mib: Option<u32>| mib.map_or(Bytes(u64::MAX), |mib| Bytes::mib(mib.into()));
         Ok(sublet_decoder::Config {
             sockets: self.sockets.clone(),
-            model: self.model(&device::choice(plan.card.as_deref())?),
+            model: self.model(&device::choice(plan.card.as_deref())?, plan.host_experts),
+            vision: plan.vision,
+            audio: plan.audio,
             adapters: self.flags.adapters.all(),
             sizes: plan.sizes,
             arena: plan.usage.arena,
@@ -91,8 +94,22 @@ impl Settings {
         })
     }
 
+    /// The modes that the plan may choose from, the fastest first.
+    pub fn mmproj_modes(&self, on_gpu: bool) -> &'static [Mode] {
+        match self.flags.vision.mmproj_mode {
+            MmprojMode::Cpu => &[Mode::Cpu],
+            _ if self.flags.vision.encoder_listen.is_some() => &[Mode::Resident],
+            MmprojMode::Auto if on_gpu => &[Mode::Resident, Mode::Lease, Mode::Stream],
+            // In host memory the weights are held anyway, and only a lease shares the scratch.
+            MmprojMode::Auto => &[Mode::Lease, Mode::Stream],
+            MmprojMode::Lease => &[Mode::Lease],
+            MmprojMode::Stream => &[Mode::Stream],
+            MmprojMode::Resident => &[Mode::Resident],
+        }
+    }
+
     /// None without an mmproj.
-    pub fn encoder(&self, device: &DeviceChoice) -> Option<sublet_encoder::Config> {
+    pub fn encoder(&self, device: &DeviceChoice, mode: Mode) -> Option<sublet_encoder::Config> {
         let Flags { compute, vision, .. } = &self.flags;
         let defaults = Limits::default();
         let embedding_cache = vision.image_cache.map_or(defaults.embedding_cache, |mib| Bytes::mib(mib.into()));
@@ -100,12 +117,7 @@ impl Settings {
             sockets: self.sockets.clone(),
             model: self.files.model.clone(),
             mmproj: self.files.mmproj.clone()?,
-            mode: match vision.mmproj_mode {
-                MmprojMode::Lease if vision.encoder_listen.is_some() => Mode::Resident,
-                MmprojMode::Lease => Mode::Lease,
-                MmprojMode::Resident => Mode::Resident,
-                MmprojMode::Cpu => Mode::Cpu,
-            },
+            mode,
             device: device.clone(),
             threads: compute.prompt_threads(),
             flash_attention: compute.flash_attn.0,

@@ -1,9 +1,18 @@
-//! Pictures, from a file's bytes to the rows that the language model reads.
+//! Pictures and sounds, from a file's bytes to the rows that the language model reads.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{Bytes, Token, TokenCount};
+
+/// What an encoder takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Modality {
+    /// Pictures.
+    Vision,
+    /// Sounds.
+    Audio,
+}
 
 /// A file as the caller sent it. Its bytes decide its format.
 #[derive(Clone, Debug, PartialEq)]

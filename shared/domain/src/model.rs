@@ -25,6 +25,10 @@ pub struct ModelInfo {
     pub size: Bytes,
     /// The longest draft, or zero if nothing drafts.
     pub draft_depth: u32,
+    /// Whether it takes pictures.
+    pub vision: bool,
+    /// Whether it takes sounds.
+    pub audio: bool,
     /// The LoRA adapters, by id.
     pub adapters: Vec<Adapter>,
     /// The chat template's source.
@@ -46,6 +50,8 @@ pub struct Adapter {
     pub path: String,
     /// Its scale in a request that chooses no adapter.
     pub scale: f32,
+    /// Its scale in a request that chooses it by name.
+    pub named_scale: f32,
 }
 
 impl Adapter {

@@ -29,7 +29,7 @@ constexpr size_t UPLOAD_PIECE = 32 << 20;
 struct HostWeights {
     ggml_backend_buffer_ptr copy;
     ggml_backend_buffer_t window = nullptr;
-    std::vector<std::pair<ggml_tensor *, size_t>> offsets;
+    std::unordered_map<const ggml_tensor *, size_t> offsets;
 };
 
 }  // namespace
@@ -40,6 +40,7 @@ struct sublet_placement {
     char * base = nullptr;
     size_t size = 0;
     size_t scratch_offset = 0;
+    bool is_narrowed = false;
     size_t largest_granted = 0;
     std::atomic<size_t> peak{0};
     std::vector<HostWeights> weights;
@@ -125,9 +126,15 @@ void movable_set(ggml_backend_buffer_t buffer, ggml_tensor * tensor, const void 
 
 void movable_get(ggml_backend_buffer_t buffer, const ggml_tensor * tensor, void * data, size_t offset, size_t size) {
     const Window window = window_of(buffer);
-    sublet_placement_await(window.placement, (const char *) tensor->data + offset, size);
-    if (window.placement->base) return window.stock.get_tensor(buffer, tensor, data, offset, size);
-    memcpy(data, (const char *) tensor->data + offset, size);
+    if (!window.placement->base) {
+        memcpy(data, (const char *) tensor->data + offset, size);
+    } else if (window.host_copy) {
+        // The device may not hold this weight just now.
+        const size_t start = window.placement->weights.front().offsets.at(tensor->view_src ? tensor->view_src : tensor);
+        memcpy(data, (const char *) window.host_copy + start + tensor->view_offs + offset, size);
+    } else {
+        window.stock.get_tensor(buffer, tensor, data, offset, size);
+    }
 }
 
 // CUDA's kernels read a quantised row's padding, so it must be zero in the copy that gets uploaded.
@@ -187,8 +194,7 @@ ggml_backend_buffer_t alloc_stock_list(ggml_backend_buffer_type_t type, size_t s
 }
 
 ggml_backend_buffer_t alloc_host_list(ggml_backend_buffer_type_t type, size_t size) {
-    // Later lists belong to the mmproj's audio encoder, which is never run.
-    const bool uploaded = entered->policy == SUBLET_WEIGHTS_MOVABLE && entered->weights.empty();
+    const bool uploaded = entered->policy == SUBLET_WEIGHTS_MOVABLE;
     const auto pinned = uploaded && type->device ? ggml_backend_dev_host_buffer_type(type->device) : nullptr;
     sublet_placement * placement = sublet_placement_enter(nullptr);
     ggml_backend_buffer_ptr copy(ggml_backend_buft_alloc_buffer(pinned ? pinned : ggml_backend_cpu_buffer_type(), size + PAGE));
@@ -213,9 +219,19 @@ ggml_backend_buffer_t alloc_list(ggml_backend_buffer_type_t type, ggml_tensor **
         HostWeights & weights = entered->weights.back();
         GGML_ASSERT(weights.window == buffer && "the weights were split over several buffers");
         const auto start = (char *) ggml_backend_buffer_get_base(buffer);
-        for (int i = 0; i < count; i++) weights.offsets.emplace_back(tensors[i], (char *) tensors[i]->data - start);
+        for (int i = 0; i < count; i++) weights.offsets.emplace(tensors[i], (char *) tensors[i]->data - start);
     }
     return buffer;
+}
+
+// Copies `size` bytes of the host copy, from `start`, to `offset` in the placement.
+void copy_in(const sublet_placement & placement, size_t start, size_t offset, size_t size) {
+    const ggml_backend_buffer_t buffer = placement.weights.front().window;
+    const Window window = window_of(buffer);
+    ggml_tensor all{};
+    all.buffer = buffer;
+    all.data = placement.base;
+    window.stock.set_tensor(buffer, &all, (const char *) window.host_copy + start, offset, size);
 }
 
 void hook(ggml_backend_buffer_type_t type) {
@@ -249,6 +265,19 @@ void sublet_placement_free(sublet_placement * placement) {
     delete placement;
 }
 
+sublet_placement * sublet_placement_split(sublet_placement * placement) try {
+    auto second = new sublet_placement();
+    second->type = placement->type;
+    second->policy = placement->policy;
+    const HostWeights & weights = second->weights.emplace_back(std::move(placement->weights.at(1)));
+    second->scratch_offset = GGML_PAD(weights.window->size, PAGE);
+    std::lock_guard held(lock);
+    windows.at(weights.window).placement = second;
+    return second;
+} catch (const std::exception & error) {
+    GGML_ABORT("%s", error.what());
+}
+
 sublet_placement * sublet_placement_enter(sublet_placement * placement) {
     std::swap(entered, placement);
     return placement;
@@ -261,7 +290,7 @@ bool sublet_placement_move(sublet_placement * placement, void * base, size_t siz
     placement->size = size;
     placement->drop_stand_ins();
     if (!placement->weights.empty()) {
-        for (auto [tensor, offset] : placement->weights.front().offsets) tensor->data = placement->base + offset;
+        for (auto [tensor, offset] : placement->weights.front().offsets) const_cast<ggml_tensor *>(tensor)->data = placement->base + offset;
     }
     return true;
 }
@@ -271,14 +300,9 @@ void sublet_placement_lose_weights(sublet_placement * placement) {
 }
 
 void sublet_placement_upload(sublet_placement * placement) {
-    const HostWeights & weights = placement->weights.front();
-    const Window window = window_of(weights.window);
-    ggml_tensor all{};
-    all.buffer = weights.window;
-    all.data = placement->base;
-    for (size_t start = 0, end, size = weights.window->size; start < size; start = end) {
+    for (size_t start = 0, end, size = placement->weights.front().window->size; start < size; start = end) {
         end = std::min(size, start + UPLOAD_PIECE);
-        window.stock.set_tensor(weights.window, &all, (const char *) window.host_copy + start, start, end - start);
+        copy_in(*placement, start, start, end - start);
         std::lock_guard held(placement->arrival_lock);
         placement->arrived = end == size ? SIZE_MAX : end;
         placement->arrival.notify_all();
@@ -296,8 +320,27 @@ void sublet_placement_await(sublet_placement * placement, const void * start, si
     placement->arrival.wait(held, [&] { return sublet_placement_has_arrived(placement, start, size); });
 }
 
+void sublet_placement_narrow(sublet_placement * placement, size_t size) {
+    placement->scratch_offset = GGML_PAD(size, PAGE);
+    placement->is_narrowed = true;
+}
+
+size_t sublet_placement_window(const sublet_placement * placement) {
+    return placement->is_narrowed ? placement->scratch_offset : 0;
+}
+
+void sublet_placement_fetch(sublet_placement * placement, const ggml_tensor * weight, size_t offset) {
+    const HostWeights & weights = placement->weights.front();
+    // Kernels read a quantised row's padding too.
+    copy_in(*placement, weights.offsets.at(weight), offset, ggml_backend_buffer_get_alloc_size(weights.window, weight));
+}
+
+void * sublet_placement_base(const sublet_placement * placement) {
+    return placement->base;
+}
+
 size_t sublet_placement_weights(const sublet_placement * placement) {
-    return placement->scratch_offset;
+    return placement->weights.empty() ? 0 : GGML_PAD(placement->weights.front().window->size, PAGE);
 }
 
 size_t sublet_placement_peak(const sublet_placement * placement) {

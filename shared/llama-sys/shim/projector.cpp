@@ -1,6 +1,7 @@
 #include "projector.h"
 
 #include <filesystem>
+#include <map>
 #include <stdexcept>
 
 #include "error.hpp"
@@ -12,6 +13,7 @@
 struct sublet_projector {
     mtmd::context_ptr context;
     sublet::ProjectorBackends backends;
+    std::map<mtmd_input_chunk_type, sublet::Rehearsal> rehearsals;
 };
 
 namespace {
@@ -23,7 +25,9 @@ void check_file(const char * path) {
     if (unreadable) throw std::runtime_error(unreadable.message());
     const gguf_context_ptr file(gguf_init_from_file(path, {/* no_alloc */ true, nullptr}));
     if (!file) throw std::runtime_error("it is not a whole GGUF file");
-    if (gguf_find_key(file.get(), "clip.has_vision_encoder") < 0) throw std::runtime_error("it holds no vision encoder");
+    if (gguf_find_key(file.get(), "clip.has_vision_encoder") < 0 && gguf_find_key(file.get(), "clip.has_audio_encoder") < 0) {
+        throw std::runtime_error("it holds no vision encoder, and no audio encoder");
+    }
     for (int64_t i = 0; i < gguf_get_n_tensors(file.get()); i++) {
         const size_t start = gguf_get_data_offset(file.get()) + gguf_get_tensor_offset(file.get(), i);
         if (start + gguf_get_tensor_size(file.get(), i) > size) throw std::runtime_error("the file is cut short");
@@ -48,6 +52,13 @@ void follow_upload(sublet::Execution & execution, sublet_placement * placement) 
     };
 }
 
+mtmd_input_chunks * cut(const sublet_projector * projector, const mtmd::bitmap_ptr & bitmap) {
+    mtmd::input_chunks_ptr chunks(mtmd_input_chunks_init());
+    const mtmd_input_part medium{nullptr, bitmap.get()};
+    const mtmd_input_part * parts[] = {&medium};
+    return mtmd_tokenize_from_parts(projector->context.get(), chunks.get(), parts, 1, false) ? nullptr : chunks.release();
+}
+
 }  // namespace
 
 sublet_projector * sublet_projector_load(const char * path, const llama_model * model, mtmd_context_params params) {
@@ -57,7 +68,6 @@ sublet_projector * sublet_projector_load(const char * path, const llama_model * 
         projector->backends.collect(params.device,
                                     [&] { projector->context.reset(mtmd_init_from_file(path, model, params)); });
         if (!projector->context) return nullptr;
-        if (!mtmd_support_vision(projector->context.get())) throw std::runtime_error("it holds no vision encoder");
         return projector.release();
     });
 }
@@ -68,13 +78,11 @@ void sublet_projector_free(sublet_projector * projector) {
 
 mtmd_input_chunks * sublet_projector_cut(const sublet_projector * projector, uint32_t width, uint32_t height,
                                          const unsigned char * rgb) {
-    return sublet::guard(nullptr, [&]() -> mtmd_input_chunks * {
-        const mtmd::bitmap_ptr bitmap(mtmd_bitmap_init(width, height, rgb));
-        mtmd::input_chunks_ptr chunks(mtmd_input_chunks_init());
-        const mtmd_input_part picture{nullptr, bitmap.get()};
-        const mtmd_input_part * parts[] = {&picture};
-        return mtmd_tokenize_from_parts(projector->context.get(), chunks.get(), parts, 1, false) ? nullptr : chunks.release();
-    });
+    return sublet::guard(nullptr, [&] { return cut(projector, mtmd::bitmap_ptr(mtmd_bitmap_init(width, height, rgb))); });
+}
+
+mtmd_input_chunks * sublet_projector_cut_sound(const sublet_projector * projector, const float * samples, size_t count) {
+    return sublet::guard(nullptr, [&] { return cut(projector, mtmd::bitmap_ptr(mtmd_bitmap_init_from_audio(count, samples))); });
 }
 
 const mtmd_context * sublet_projector_context(const sublet_projector * projector) {
@@ -85,23 +93,33 @@ const float * sublet_projector_encode(sublet_projector * projector, const mtmd_i
                                       sublet_placement * placement) {
     const float * rows = sublet::guard(nullptr, [&]() -> const float * {
         sublet::Execution execution;
-        if (placement && projector->backends.runs_in_one_stretch()) {
-            follow_upload(execution, placement);
-        } else if (placement) {
-            sublet_placement_await(placement, nullptr, 0);
-        }
         mtmd_context * context = projector->context.get();
-        return mtmd_encode_chunk(context, chunk) ? nullptr : mtmd_get_output_embd(context);
+        bool done = false;
+        const auto encode = [&] { done = !mtmd_encode_chunk(context, chunk); };
+        if (!placement) {
+            encode();
+        } else if (sublet_placement_window(placement)) {
+            projector->backends.stream(placement, encode);
+        } else {
+            const bool follows = projector->rehearsals.at(mtmd_input_chunk_get_type(chunk)).is_one_stretch;
+            follows ? follow_upload(execution, placement) : sublet_placement_await(placement, nullptr, 0);
+            encode();
+        }
+        return done ? mtmd_get_output_embd(context) : nullptr;
     });
     // mtmd waits for the device when it succeeds, but not on every way out.
     if (!rows) projector->backends.synchronize();
     return rows;
 }
 
-bool sublet_projector_rehearse(sublet_projector * projector, const mtmd_input_chunk * chunk, size_t * pool) {
+bool sublet_projector_rehearse(sublet_projector * projector, const mtmd_input_chunk * chunk, size_t * pool,
+                               size_t * least_window) {
     return sublet::guard(false, [&] {
         bool done = false;
-        *pool = projector->backends.rehearse([&] { done = !mtmd_encode_chunk(projector->context.get(), chunk); });
+        sublet::Rehearsal & seen = projector->rehearsals[mtmd_input_chunk_get_type(chunk)];
+        seen = projector->backends.rehearse([&] { done = !mtmd_encode_chunk(projector->context.get(), chunk); });
+        *pool = seen.pool;
+        *least_window = seen.largest_stage;
         return done;
     });
 }

@@ -1,4 +1,4 @@
-// The vision encoder: mtmd's calls that can throw, and a run that computes nothing.
+// The vision and audio encoders: mtmd's calls that can throw, and a run that computes nothing.
 #pragma once
 
 #include "mtmd.h"
@@ -20,15 +20,20 @@ void sublet_projector_free(sublet_projector * projector);
 mtmd_input_chunks * sublet_projector_cut(const sublet_projector * projector, uint32_t width, uint32_t height,
                                          const unsigned char * rgb);
 
+// The same for one sound, of at least two samples at the mmproj's rate.
+mtmd_input_chunks * sublet_projector_cut_sound(const sublet_projector * projector, const float * samples, size_t count);
+
 const mtmd_context * sublet_projector_context(const sublet_projector * projector);
 
 // The chunk's rows, valid until the next call. The device is idle afterwards. Null on failure.
-// `placement` is that of movable weights, which may still be arriving, or null.
+// `placement` is that of movable weights, which may still be arriving or be streamed, or null.
 const float * sublet_projector_encode(sublet_projector * projector, const mtmd_input_chunk * chunk,
                                       sublet_placement * placement);
 
-// Allocates the chunk's scratch and computes nothing. `pool` gets the size of CUDA's temporary buffers for it.
-bool sublet_projector_rehearse(sublet_projector * projector, const mtmd_input_chunk * chunk, size_t * pool);
+// Allocates the chunk's scratch and computes nothing. `pool` gets the size of CUDA's temporary buffers for it, and
+// `least_window` that of the smallest window that its weights can be streamed through.
+bool sublet_projector_rehearse(sublet_projector * projector, const mtmd_input_chunk * chunk, size_t * pool,
+                               size_t * least_window);
 
 #ifdef __cplusplus
 }

@@ -6,6 +6,7 @@
 
 #include "executor.hpp"
 #include "ggml-backend-impl.h"
+#include "stream.hpp"
 
 namespace sublet {
 namespace {
@@ -14,8 +15,10 @@ std::mutex lock;
 std::unordered_map<ggml_backend_dev_t, decltype(ggml_backend_device_i::init_backend)> stock_inits;
 
 thread_local std::vector<ggml_backend_t> * collecting = nullptr;
-thread_local size_t pool_peak = 0;
+thread_local Rehearsal seen;
 thread_local int stretches_seen = 0;
+thread_local sublet_placement * streaming = nullptr;
+thread_local std::unordered_map<ggml_backend_t, Compute> stock_computes;
 
 template <typename Action>
 struct OnExit {
@@ -54,9 +57,10 @@ size_t borrowed_for(const ggml_tensor * node) {
 
 ggml_status only_measure(ggml_backend_t backend, ggml_cgraph * graph) {
     stretches_seen++;
+    seen.largest_stage = std::max(seen.largest_stage, largest_stage(graph));
     if (ggml_backend_dev_type(backend->device) == GGML_BACKEND_DEVICE_TYPE_CPU) return GGML_STATUS_SUCCESS;
     for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
-        pool_peak = std::max(pool_peak, borrowed_for(ggml_graph_node(graph, i)));
+        seen.pool = std::max(seen.pool, borrowed_for(ggml_graph_node(graph, i)));
     }
     return GGML_STATUS_SUCCESS;
 }
@@ -72,7 +76,7 @@ void ProjectorBackends::collect(ggml_backend_dev_t device, const std::function<v
     for (const auto backend : backends) install_executor(backend);
 }
 
-size_t ProjectorBackends::rehearse(const std::function<void()> & encode) {
+Rehearsal ProjectorBackends::rehearse(const std::function<void()> & encode) {
     std::vector<ggml_backend_i> stock;
     for (const auto backend : backends) stock.push_back(backend->iface);
     OnExit restore{[&] {
@@ -87,15 +91,25 @@ size_t ProjectorBackends::rehearse(const std::function<void()> & encode) {
         backend->iface.get_tensor_2d_async = nullptr;
         backend->iface.cpy_tensor_async = nullptr;
     }
-    pool_peak = 0;
+    seen = {};
     stretches_seen = 0;
     encode();
-    stretches = stretches_seen;
-    return pool_peak;
+    seen.is_one_stretch = stretches_seen == 1 && std::any_of(backends.begin(), backends.end(), has_kernels);
+    return seen;
 }
 
-bool ProjectorBackends::runs_in_one_stretch() const {
-    return stretches == 1 && std::any_of(backends.begin(), backends.end(), has_kernels);
+void ProjectorBackends::stream(sublet_placement * placement, const std::function<void()> & encode) {
+    streaming = placement;
+    for (const auto backend : backends) stock_computes[backend] = backend->iface.graph_compute;
+    OnExit restore{[&] {
+        for (const auto backend : backends) backend->iface.graph_compute = stock_computes.at(backend);
+    }};
+    for (const auto backend : backends) {
+        backend->iface.graph_compute = [](ggml_backend_t backend, ggml_cgraph * graph) {
+            return stream_through(streaming, backend, graph, stock_computes.at(backend));
+        };
+    }
+    encode();
 }
 
 void ProjectorBackends::synchronize() {

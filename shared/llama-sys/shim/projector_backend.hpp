@@ -6,27 +6,36 @@
 #include <vector>
 
 #include "ggml-backend.h"
+#include "placement.h"
 
 namespace sublet {
+
+// What a graph would need if it were computed.
+struct Rehearsal {
+    // What CUDA's pool of temporary buffers would have to hold.
+    size_t pool = 0;
+    // See largest_stage in stream.hpp.
+    size_t largest_stage = 0;
+    // Whether it would run wholly under our executor, so that nothing else reads the weights.
+    bool is_one_stretch = false;
+};
 
 class ProjectorBackends {
 public:
     // Runs `load`, and notes the backends that it starts on `device` and on the CPU.
     void collect(ggml_backend_dev_t device, const std::function<void()> & load);
 
-    // Runs `encode` with graphs built and allocated, but not computed. Returns what CUDA's pool of temporary buffers
-    // would have to hold for them.
-    size_t rehearse(const std::function<void()> & encode);
+    // Runs `encode` with graphs built and allocated, but not computed.
+    Rehearsal rehearse(const std::function<void()> & encode);
+
+    // Runs `encode` with the weights passing through the window of `placement`.
+    void stream(sublet_placement * placement, const std::function<void()> & encode);
 
     // Waits until they are idle.
     void synchronize();
 
-    // Whether the rehearsed graph ran wholly under our executor, so that nothing else reads the weights.
-    bool runs_in_one_stretch() const;
-
 private:
     std::vector<ggml_backend_t> backends;
-    int stretches = 0;
 };
 
 }  // namespace sublet

@@ -24,6 +24,15 @@ impl Placement {
         Self(unsafe { sys::sublet_placement_new(backend.raw(), weights) })
     }
 
+    /// A placement for the second list of weights that this one has caught.
+    ///
+    /// # Safety
+    /// It has caught two lists and no scratch, and has not been split.
+    pub(crate) unsafe fn split(&self) -> Self {
+        // SAFETY: by the caller's promise.
+        Self(unsafe { sys::sublet_placement_split(self.0) })
+    }
+
     /// Whether what it holds fits. The caller keeps `arena` mapped while anything in it is used.
     pub(crate) fn move_to(&mut self, arena: &Arena) -> bool {
         let region = arena.region();

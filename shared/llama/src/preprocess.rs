@@ -1,13 +1,17 @@
-//! The CPU half of the vision encoder: scales and cuts a picture, and says which tokens it becomes.
+//! The CPU half of an mmproj: scales and cuts a picture or a sound, and says which tokens it becomes.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use sublet_domain::{Grid, Segment, Token, TokenCount};
+use sublet_domain::{Grid, Modality, Segment, Token, TokenCount};
 use sublet_llama_sys as sys;
 
 use crate::projector::Loaded;
 use crate::{Error, Result};
+
+/// Most audio encoders cut a sound into pieces of this length, or shorter ones.
+const STRETCH_SECONDS: usize = 30;
 
 /// A picture's size in pixels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,21 +22,36 @@ pub struct PictureSize {
     pub height: u32,
 }
 
-/// Prepares pictures for a [`crate::Projector`], on any thread and while it computes.
+/// Prepares inputs for a [`crate::Projector`], on any thread and while it computes.
 #[derive(Clone, Debug)]
 pub struct Preprocessor(pub(crate) Arc<Loaded>);
 
-/// A picture that is ready to be encoded.
+/// A picture or a sound that is ready to be encoded.
 #[derive(Debug)]
-pub struct Picture(NonNull<sys::mtmd_input_chunks>);
+pub struct Prepared {
+    modality: Modality,
+    lists: Vec<Arc<Chunks>>,
+    /// The pieces that are to be encoded.
+    wanted: Range<usize>,
+}
+
+#[derive(Debug)]
+struct Chunks(NonNull<sys::mtmd_input_chunks>);
 
 // SAFETY: the chunks are plain data that this value owns.
-unsafe impl Send for Picture {}
+unsafe impl Send for Chunks {}
+// SAFETY: they are only read.
+unsafe impl Sync for Chunks {}
 
 impl Preprocessor {
     /// What a picture of this size adds to a prompt.
     pub fn layout(&self, size: PictureSize) -> Result<Vec<Segment>> {
-        self.cut(size, std::ptr::null())?.chunks().map(|chunk| self.segment(chunk)).collect()
+        self.layout_of(&self.cut(size, std::ptr::null())?)
+    }
+
+    /// What an input adds to a prompt.
+    pub fn layout_of(&self, input: &Prepared) -> Result<Vec<Segment>> {
+        input.chunks().map(|chunk| self.segment(chunk)).collect()
     }
 
     /// The size to scale a picture to beforehand, if mtmd would give it another than the model's own processor does.
@@ -41,9 +60,37 @@ impl Preprocessor {
     }
 
     /// Scales and cuts a picture given as rows of packed RGB bytes.
-    pub fn prepare(&self, size: PictureSize, rgb: &[u8]) -> Result<Picture> {
+    pub fn prepare(&self, size: PictureSize, rgb: &[u8]) -> Result<Prepared> {
         assert_eq!(rgb.len(), size.width as usize * size.height as usize * 3, "the pixels do not match the size");
         self.cut(size, rgb.as_ptr())
+    }
+
+    /// The samples a second that the audio encoder takes, if there is one.
+    pub fn sample_rate(&self) -> Option<u32> {
+        // SAFETY: the projector is live.
+        u32::try_from(unsafe { sys::mtmd_get_audio_sample_rate(sys::sublet_projector_context(self.0.as_ptr())) }).ok()
+    }
+
+    /// Cuts a sound of one channel. If its encoder would make a piece of more than `largest_piece` tokens, each stretch
+    /// becomes a sound of its own.
+    pub fn prepare_sound(&self, samples: &[f32], largest_piece: TokenCount) -> Result<Prepared> {
+        let rate = self.sample_rate().unwrap_or(1) as usize;
+        let stretch = STRETCH_SECONDS * rate;
+        // mtmd fails on a last stretch that is shorter than its analysis window, so that one gets a tenth of a second.
+        let mut samples = samples.to_vec();
+        samples.resize(samples.len().max(samples.len().saturating_sub(1) / stretch * stretch + rate / 10), 0.0);
+        let whole = self.cut_sounds([&samples[..]])?;
+        let fits = whole.pieces().all(|(_, tokens)| tokens <= largest_piece);
+        if fits { Ok(whole) } else { self.cut_sounds(samples.chunks(stretch)) }
+    }
+
+    /// A blank input among those with the largest pieces.
+    pub(crate) fn largest_input(&self, modality: Modality) -> Result<Prepared> {
+        if modality == Modality::Audio {
+            return self.cut_sounds([&vec![0.0; STRETCH_SECONDS * self.sample_rate().unwrap_or(1) as usize][..]]);
+        }
+        let size = self.largest_picture()?;
+        self.prepare(size, &vec![0; size.width as usize * size.height as usize * 3])
     }
 
     /// The tokens of the largest piece that a picture of this size is encoded in.
@@ -53,7 +100,7 @@ impl Preprocessor {
 
     /// A small picture among those with the largest pieces. mtmd does not tell its limit, and a square need not
     /// reach it, so this tries the sizes around the first square that does not grow any more.
-    pub(crate) fn largest_picture(&self) -> Result<PictureSize> {
+    fn largest_picture(&self) -> Result<PictureSize> {
         /// No mmproj makes a token of fewer pixels a side.
         const STEP: u32 = 28;
         const HUGE: u32 = 16_384;
@@ -77,24 +124,35 @@ impl Preprocessor {
         Ok(best.1)
     }
 
-    fn cut(&self, size: PictureSize, rgb: *const u8) -> Result<Picture> {
+    fn cut(&self, size: PictureSize, rgb: *const u8) -> Result<Prepared> {
         // SAFETY: `rgb` is null or as long as the size says, and the call only reads the projector.
         let chunks = unsafe { sys::sublet_projector_cut(self.0.as_ptr(), size.width, size.height, rgb) };
-        NonNull::new(chunks).map(Picture).ok_or_else(|| Error::shim("cannot scale the picture"))
+        let chunks = NonNull::new(chunks).ok_or_else(|| Error::shim("cannot scale the picture"))?;
+        Ok(Prepared::new(Modality::Vision, vec![Chunks(chunks)]))
+    }
+
+    fn cut_sounds<'a>(&self, sounds: impl IntoIterator<Item = &'a [f32]>) -> Result<Prepared> {
+        let mut lists = Vec::new();
+        for samples in sounds {
+            // SAFETY: the call copies the samples, and only reads the projector.
+            let chunks = unsafe { sys::sublet_projector_cut_sound(self.0.as_ptr(), samples.as_ptr(), samples.len()) };
+            lists.push(NonNull::new(chunks).map(Chunks).ok_or_else(|| Error::shim("cannot analyse the sound"))?);
+        }
+        Ok(Prepared::new(Modality::Audio, lists))
     }
 
     fn segment(&self, chunk: *const sys::mtmd_input_chunk) -> Result<Segment> {
-        // SAFETY: the caller's picture owns the chunk, and every index below is less than its length.
+        // SAFETY: the caller's input owns the chunk, and every index below is less than its length.
         unsafe {
             let rows = sys::mtmd_input_chunk_get_tokens_image(chunk);
             let mut length = sys::mtmd_input_chunk_get_n_tokens(chunk);
-            if rows.is_null() {
+            if sys::mtmd_input_chunk_get_type(chunk) == sys::MTMD_INPUT_CHUNK_TYPE_TEXT {
                 let tokens = sys::mtmd_input_chunk_get_tokens_text(chunk, &mut length);
                 return Ok(Segment::Tokens((0..length).map(|index| Token(*tokens.add(index))).collect()));
             }
             let context = sys::sublet_projector_context(self.0.as_ptr());
             let mut columns = None;
-            if sys::mtmd_decode_use_mrope(context) {
+            if !rows.is_null() && sys::mtmd_decode_use_mrope(context) {
                 let last = sys::mtmd_image_tokens_get_decoder_pos(rows, 0, length.saturating_sub(1));
                 if last.t != 0 || (last.x as usize + 1) * (last.y as usize + 1) != length {
                     return Err(Error::new("cannot use the mmproj", "it numbers a picture's tokens in no plain grid"));
@@ -107,25 +165,48 @@ impl Preprocessor {
     }
 }
 
-impl Picture {
-    fn chunks(&self) -> impl Iterator<Item = *const sys::mtmd_input_chunk> {
-        // SAFETY: the list is live.
-        let count = unsafe { sys::mtmd_input_chunks_size(self.0.as_ptr()) };
-        // SAFETY: the index is in range.
-        (0..count).map(|index| unsafe { sys::mtmd_input_chunks_get(self.0.as_ptr(), index) })
+impl Prepared {
+    fn new(modality: Modality, lists: Vec<Chunks>) -> Self {
+        Self { modality, lists: lists.into_iter().map(Arc::new).collect(), wanted: 0..usize::MAX }
     }
 
-    /// The chunks that hold pixels, with their lengths.
-    pub(crate) fn pieces(&self) -> impl Iterator<Item = (*const sys::mtmd_input_chunk, TokenCount)> {
-        // SAFETY: the chunks live as long as the list.
-        self.chunks().filter_map(|chunk| unsafe {
-            let has_pixels = !sys::mtmd_input_chunk_get_tokens_image(chunk).is_null();
-            has_pixels.then(|| (chunk, TokenCount::of(sys::mtmd_input_chunk_get_n_tokens(chunk))))
+    /// Each piece as an input of its own. Their rows, one after another, are those of the whole.
+    pub fn into_pieces(self) -> Vec<Self> {
+        let piece = |index| Self { modality: self.modality, lists: self.lists.clone(), wanted: index..index + 1 };
+        (self.wanted.start..).take(self.piece_count()).map(piece).collect()
+    }
+
+    /// Which encoder it is for.
+    pub fn modality(&self) -> Modality {
+        self.modality
+    }
+
+    /// In how many pieces it is encoded.
+    pub fn piece_count(&self) -> usize {
+        self.pieces().count()
+    }
+
+    fn chunks(&self) -> impl Iterator<Item = *const sys::mtmd_input_chunk> {
+        self.lists.iter().flat_map(|list| {
+            // SAFETY: the list is live.
+            let count = unsafe { sys::mtmd_input_chunks_size(list.0.as_ptr()) };
+            // SAFETY: the index is in range.
+            (0..count).map(|index| unsafe { sys::mtmd_input_chunks_get(list.0.as_ptr(), index) })
         })
+    }
+
+    /// The chunks that are not text, with their lengths.
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = (*const sys::mtmd_input_chunk, TokenCount)> {
+        // SAFETY: the chunks live as long as their lists.
+        let all = self.chunks().filter_map(|chunk| unsafe {
+            let is_text = sys::mtmd_input_chunk_get_type(chunk) == sys::MTMD_INPUT_CHUNK_TYPE_TEXT;
+            (!is_text).then(|| (chunk, TokenCount::of(sys::mtmd_input_chunk_get_n_tokens(chunk))))
+        });
+        all.take(self.wanted.end).skip(self.wanted.start)
     }
 }
 
-impl Drop for Picture {
+impl Drop for Chunks {
     fn drop(&mut self) {
         // SAFETY: the list is ours, and is freed once.
         unsafe { sys::mtmd_input_chunks_free(self.0.as_ptr()) }

@@ -1,17 +1,18 @@
-//! The vision encoder (mmproj), with its weights in device memory of its own or moved into an arena for each picture.
+//! An mmproj's encoders, with their weights in device memory of their own or brought into an arena for each input.
 
 use std::path::PathBuf;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use sublet_domain::{Bytes, Segment, TokenCount};
+use sublet_domain::{Bytes, Modality, Segment, TokenCount};
 use sublet_llama_sys as sys;
 use sublet_vram::{Arena, Device};
 
 use crate::backend::c_path;
 use crate::placement::Placement;
 use crate::scaling::{self, EvenRounding};
-use crate::{Backend, Error, Model, Picture, Preprocessor, Result};
+use crate::tenant::Tenant;
+use crate::{Backend, Error, Model, Prepared, Preprocessor, Result, TenantNeeds};
 
 /// How an mmproj is loaded.
 #[derive(Clone, Debug)]
@@ -28,21 +29,6 @@ pub struct ProjectorSettings {
     pub max_tokens: Option<TokenCount>,
 }
 
-/// What a projector needs for its largest picture.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct ProjectorNeeds {
-    /// Its weights. Zero if ggml allocated them.
-    pub weights: Bytes,
-    /// Its graph scratch. Zero if ggml allocated it.
-    pub scratch: Bytes,
-    /// CUDA's temporary buffers, which lie outside any arena.
-    pub pool: Bytes,
-    /// The most tokens that it encodes in one piece.
-    pub largest_piece: TokenCount,
-    /// Whether a piece's tokens attend to later ones in the language model.
-    pub bidirectional: bool,
-}
-
 /// mtmd's context, which refers to the model's vocabulary.
 #[derive(Debug)]
 pub(crate) struct Loaded {
@@ -56,12 +42,12 @@ unsafe impl Send for Loaded {}
 // SAFETY: as above.
 unsafe impl Sync for Loaded {}
 
-/// A loaded mmproj, with its scratch planned for the largest picture.
+/// A loaded mmproj, with its scratch planned for the largest inputs.
 #[derive(Debug)]
 pub struct Projector {
     loaded: Arc<Loaded>,
-    placement: Option<Arc<Placement>>,
-    needs: ProjectorNeeds,
+    tenants: Vec<Tenant>,
+    streams: bool,
 }
 
 impl Projector {
@@ -75,9 +61,21 @@ impl Projector {
         Self::load(backend, model, settings, Some(sys::SUBLET_WEIGHTS_MOVABLE))
     }
 
-    /// What it would need, found without allocating it on the device.
-    pub fn measure(backend: Backend, model: Arc<Model>, settings: &ProjectorSettings) -> Result<ProjectorNeeds> {
-        Ok(Self::load(backend, model, settings, Some(sys::SUBLET_WEIGHTS_MEASURED))?.needs)
+    /// Like [`Self::movable`], but [`Self::encode`] passes the weights through a window of the arena as it goes.
+    pub fn streamed(backend: Backend, model: Arc<Model>, settings: &ProjectorSettings) -> Result<Self> {
+        let mut projector = Self::movable(backend, model, settings)?;
+        projector.tenants.iter_mut().for_each(Tenant::stream);
+        Ok(Self { streams: true, ..projector })
+    }
+
+    /// What each of its encoders would need, found without allocating it on the device.
+    pub fn measure(
+        backend: Backend,
+        model: Arc<Model>,
+        settings: &ProjectorSettings,
+    ) -> Result<Vec<(Modality, TenantNeeds)>> {
+        let projector = Self::load(backend, model, settings, Some(sys::SUBLET_WEIGHTS_MEASURED))?;
+        Ok(projector.tenants.iter().map(|tenant| (tenant.modality, tenant.needs)).collect())
     }
 
     fn load(
@@ -88,43 +86,56 @@ impl Projector {
     ) -> Result<Self> {
         let path = c_path(&settings.path)?;
         let placement = weights.map(|weights| Arc::new(Placement::new(backend, weights)));
-        let _entered = placement.as_ref().map(Placement::enter);
+        let entered = placement.as_ref().map(Placement::enter);
         // SAFETY: the path is terminated, and the model is kept for as long as the projector.
         let raw = unsafe { sys::sublet_projector_load(path.as_ptr(), model.as_ptr(), params(backend, settings)) };
+        drop(entered);
         let raw = NonNull::new(raw).ok_or_else(|| load_error(settings))?;
-        // SAFETY: the projector has loaded with a vision encoder, and is not shared yet.
-        let rounding = unsafe { scaling::follow_reference(sys::sublet_projector_context(raw.as_ptr())) };
+        // SAFETY: the projector has loaded, and is not shared yet.
+        let (sees, hears, rounding) = unsafe {
+            let context = sys::sublet_projector_context(raw.as_ptr());
+            let sees = sys::mtmd_support_vision(context);
+            (sees, sys::mtmd_support_audio(context), sees.then(|| scaling::follow_reference(context)).flatten())
+        };
+        // SAFETY: mtmd has loaded one list of weights for vision, then one for audio, and computed nothing.
+        let second = placement.as_ref().filter(|_| sees && hears).map(|first| Arc::new(unsafe { first.split() }));
+        let modalities = [sees.then_some(Modality::Vision), hears.then_some(Modality::Audio)].into_iter().flatten();
+        let tenants = modalities.zip([placement, second]);
+        let tenants = tenants.map(|(modality, placement)| Tenant { modality, placement, needs: Default::default() });
         let loaded = Arc::new(Loaded { raw, model, rounding });
-        let mut projector = Self { loaded, placement, needs: Default::default() };
-        projector.needs = projector.rehearse_largest_picture()?;
+        let mut projector = Self { loaded, tenants: tenants.collect(), streams: false };
+        (0..projector.tenants.len()).try_for_each(|tenant| projector.rehearse_largest_input(tenant))?;
         Ok(projector)
     }
 
-    fn rehearse_largest_picture(&mut self) -> Result<ProjectorNeeds> {
+    fn rehearse_largest_input(&mut self, tenant: usize) -> Result<()> {
         let preprocessor = self.preprocessor();
-        let size = preprocessor.largest_picture()?;
-        let picture = preprocessor.prepare(size, &vec![0; size.width as usize * size.height as usize * 3])?;
+        let tenant = &mut self.tenants[tenant];
+        let input = preprocessor.largest_input(tenant.modality)?;
         let step = "cannot reserve the mmproj's scratch";
         let (piece, largest_piece) =
-            picture.pieces().max_by_key(|&(_, tokens)| tokens).ok_or_else(|| Error::new(step, "it makes no tokens"))?;
-        let mut pool = 0;
-        // SAFETY: the piece lives in `picture`, and `&mut self` rules out another encode.
-        if !unsafe { sys::sublet_projector_rehearse(self.loaded.as_ptr(), piece, &mut pool) } {
+            input.pieces().max_by_key(|&(_, tokens)| tokens).ok_or_else(|| Error::new(step, "it makes no tokens"))?;
+        let _entered = tenant.placement.as_ref().map(Placement::enter);
+        let (mut pool, mut least_window) = (0, 0);
+        // SAFETY: the piece lives in `input`, and `&mut self` rules out another encode.
+        if !unsafe { sys::sublet_projector_rehearse(self.loaded.as_ptr(), piece, &mut pool, &mut least_window) } {
             return Err(Error::shim(step));
         }
         let is_bidirectional = |segment: &Segment| matches!(segment, Segment::Rows(grid) if grid.bidirectional);
-        Ok(ProjectorNeeds {
-            weights: self.placement.as_ref().map_or(Bytes(0), |placement| placement.weights()),
-            scratch: self.placement.as_ref().map_or(Bytes(0), |placement| placement.peak()),
-            pool: Bytes::of(pool),
-            largest_piece,
-            bidirectional: preprocessor.layout(size)?.iter().any(is_bidirectional),
-        })
+        let bidirectional = preprocessor.layout_of(&input)?.iter().any(is_bidirectional);
+        tenant.needs = TenantNeeds { pool: Bytes::of(pool), largest_piece, bidirectional, ..Default::default() };
+        tenant.measure(Bytes::of(least_window));
+        Ok(())
     }
 
-    /// What it needs for its largest picture.
-    pub fn needs(&self) -> ProjectorNeeds {
-        self.needs
+    /// What one of its encoders needs for its largest input. None if it has no such encoder.
+    pub fn needs(&self, modality: Modality) -> Option<TenantNeeds> {
+        self.tenants.iter().find(|tenant| tenant.modality == modality).map(|tenant| tenant.needs)
+    }
+
+    /// Whether its weights pass through a window, once for each piece of an input.
+    pub fn streams(&self) -> bool {
+        self.streams
     }
 
     /// Its CPU half.
@@ -136,39 +147,43 @@ impl Projector {
     /// another thread: `uploader` runs there, and must call the function that it is given.
     pub fn upload_and_encode(
         &mut self,
-        picture: &Picture,
+        input: &Prepared,
         arena: &Arena,
         uploader: impl FnOnce(&dyn Fn()) + Send,
     ) -> Result<Vec<f32>> {
-        let placement = Arc::clone(self.move_to(arena)?);
+        assert!(!self.streams, "streamed weights have no room to lie whole");
+        let placement = Arc::clone(self.tenant_for(input).move_to(arena)?);
         // SAFETY: the placement is live.
         unsafe { sys::sublet_placement_lose_weights(placement.as_ptr()) };
         // SAFETY: the placement lies in `arena`, which is mapped until the scope ends, and its weights fit there.
         let upload = || unsafe { sys::sublet_placement_upload(placement.as_ptr()) };
         std::thread::scope(|scope| {
             scope.spawn(|| uploader(&upload));
-            self.encode_in_place(picture)
+            self.encode_in_place(input)
         })
     }
 
-    /// The picture's rows, one piece after another. A movable projector takes the arena that holds its weights, and
-    /// a resident one takes none. The device is idle afterwards. After a failure the projector must be dropped.
-    pub fn encode(&mut self, picture: &Picture, arena: Option<&Arena>) -> Result<Vec<f32>> {
-        assert_eq!(arena.is_some(), self.placement.is_some(), "only a movable projector computes in an arena");
-        arena.map(|arena| self.move_to(arena)).transpose()?;
-        self.encode_in_place(picture)
+    /// The input's rows, one piece after another. A resident projector takes no arena, and a movable one takes the one
+    /// that holds the weights for this kind of input. The device is idle afterwards. After a failure the projector must
+    /// be dropped.
+    pub fn encode(&mut self, input: &Prepared, arena: Option<&Arena>) -> Result<Vec<f32>> {
+        let tenant = self.tenant_for(input);
+        assert_eq!(arena.is_some(), tenant.placement.is_some(), "only a movable projector computes in an arena");
+        arena.map(|arena| tenant.move_to(arena)).transpose()?;
+        self.encode_in_place(input)
     }
 
-    fn encode_in_place(&mut self, picture: &Picture) -> Result<Vec<f32>> {
-        let _entered = self.placement.as_ref().map(Placement::enter);
-        let placement = self.placement.as_ref().map_or(std::ptr::null_mut(), |placement| placement.as_ptr());
+    fn encode_in_place(&mut self, input: &Prepared) -> Result<Vec<f32>> {
+        let placement = self.tenant_for(input).placement.as_ref();
+        let _entered = placement.map(Placement::enter);
+        let placement = placement.map_or(std::ptr::null_mut(), |placement| placement.as_ptr());
         let width = self.loaded.model.input_width();
-        let mut rows = Vec::with_capacity(picture.pieces().map(|(_, tokens)| tokens.get() * width).sum());
-        for (piece, tokens) in picture.pieces() {
-            // SAFETY: the piece lives in `picture`, the arena is mapped, and `&mut self` rules out another encode.
+        let mut rows = Vec::with_capacity(input.pieces().map(|(_, tokens)| tokens.get() * width).sum());
+        for (piece, tokens) in input.pieces() {
+            // SAFETY: the piece lives in `input`, the arena is mapped, and `&mut self` rules out another encode.
             let values = unsafe { sys::sublet_projector_encode(self.loaded.as_ptr(), piece, placement) };
             if values.is_null() {
-                return Err(Error::shim("cannot encode the picture"));
+                return Err(Error::shim("the mmproj cannot encode the file"));
             }
             // SAFETY: mtmd gives one row a token, and checked at loading that its rows are as wide as the model's.
             rows.extend_from_slice(unsafe { std::slice::from_raw_parts(values, tokens.get() * width) });
@@ -176,13 +191,9 @@ impl Projector {
         Ok(rows)
     }
 
-    fn move_to(&mut self, arena: &Arena) -> Result<&Arc<Placement>> {
-        let placement = self.placement.as_mut().expect("only a movable projector moves");
-        if Arc::get_mut(placement).expect("no guard outlives an encode").move_to(arena) {
-            return Ok(placement);
-        }
-        let (needed, size) = (self.needs.weights + self.needs.scratch, arena.region().size);
-        Err(Error::new("cannot use the arena", format!("the mmproj needs {needed}, and it holds {size}")))
+    fn tenant_for(&mut self, input: &Prepared) -> &mut Tenant {
+        let tenant = self.tenants.iter_mut().find(|tenant| tenant.modality == input.modality());
+        tenant.expect("mtmd prepares only what it has an encoder for")
     }
 }
 

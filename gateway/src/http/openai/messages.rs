@@ -55,7 +55,8 @@ pub fn part(conversation: &mut Conversation, part: &Field) -> Result<Part, Error
             let url = if image.value.is_string() { image.read()? } else { image.get("url")? };
             conversation.picture(url, part)
         }
-        _ => Err(kind.expected("text or image_url")),
+        "input_audio" => conversation.sound(part),
+        _ => Err(kind.expected("text, image_url or input_audio")),
     }
 }
 

@@ -82,6 +82,7 @@ fn part(conversation: &mut Conversation, part: &Field) -> Result<Part, Error> {
         "input_text" | "output_text" | "text" => part.get("text").map(Part::Text),
         "refusal" => part.get("refusal").map(Part::Text),
         "input_image" => conversation.picture(part.get("image_url")?, part),
-        _ => Err(kind.expected("input_text, output_text or input_image")),
+        "input_audio" => conversation.sound(part),
+        _ => Err(kind.expected("input_text, output_text, input_image or input_audio")),
     }
 }

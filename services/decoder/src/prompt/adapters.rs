@@ -17,7 +17,6 @@ pub fn scales(adapters: &[Adapter], options: &Options) -> Result<Vec<f32>, Error
     let Some(named) = adapters.iter().position(|adapter| adapter.name() == name) else {
         return Ok(adapters.iter().map(|adapter| adapter.scale).collect());
     };
-    // An adapter that is loaded but not applied has a scale of zero.
-    scales[named] = if adapters[named].scale == 0.0 { 1.0 } else { adapters[named].scale };
+    scales[named] = adapters[named].named_scale;
     Ok(scales)
 }

@@ -11,6 +11,9 @@ use super::values::{Auto, Switch, count, on_off_auto};
 /// The names of a layer's expert weights, after `blk.N`.
 const EXPERTS: &str = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps";
 
+/// Scripts say `-ngl 99` for all.
+const ALL_LAYERS: u32 = 99;
+
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Device")]
 pub struct ComputeFlags {
@@ -23,7 +26,7 @@ pub struct ComputeFlags {
     /// Keep all experts in host memory
     #[arg(long, env = "LLAMA_ARG_CPU_MOE", switch("off"))]
     cpu_moe: bool,
-    /// Keep the experts of the first N layers in host memory
+    /// Keep the experts of the first N layers in host memory [default: as few as make the model fit]
     #[arg(long, env = "LLAMA_ARG_N_CPU_MOE", value_name = "N", value_parser = value_parser!(u32).range(..=1024))]
     n_cpu_moe: Option<u32>,
     /// Keep the tensors whose names match in host memory, with commas between
@@ -74,8 +77,15 @@ impl ComputeFlags {
         if self.gpu_layers.0 == Some(0) { WantedDevice::Cpu } else { self.device.unwrap_or(WantedDevice::Any) }
     }
 
-    pub fn host_tensors(&self) -> Vec<String> {
-        let first_layers = (0..self.n_cpu_moe.unwrap_or(0)).map(|layer| format!(r"blk\.{layer}{EXPERTS}"));
+    /// Whether the user has said where weights go, which the plan then leaves as it is.
+    pub fn places_weights(&self) -> bool {
+        let leaves_layers = self.gpu_layers.0.is_some_and(|layers| layers < ALL_LAYERS);
+        leaves_layers || self.cpu_moe || self.n_cpu_moe.is_some() || !self.override_tensor.is_empty()
+    }
+
+    /// `host_experts` is the plan's choice in place of --n-cpu-moe.
+    pub fn host_tensors(&self, host_experts: u32) -> Vec<String> {
+        let first_layers = (0..self.n_cpu_moe.unwrap_or(host_experts)).map(|layer| format!(r"blk\.{layer}{EXPERTS}"));
         first_layers.chain(self.cpu_moe.then(|| EXPERTS.to_owned())).chain(self.override_tensor.clone()).collect()
     }
 

@@ -29,7 +29,8 @@ pub struct DraftingFlags {
     #[arg(long, value_name = "N", default_value = "3", value_parser = value_parser!(u32).range(1..=1024))]
     spec_ngram_simple_size_n: u32,
     /// The longest draft of a look-up, as memory allows
-    #[arg(long, value_name = "N", default_value = "16", value_parser = value_parser!(u32).range(1..=1024))]
+    // Our delta net kernels keep 16 states, one for each token of a round.
+    #[arg(long, value_name = "N", default_value = "15", value_parser = value_parser!(u32).range(1..=1024))]
     spec_ngram_simple_size_m: u32,
     /// The format of the drafter's keys [default: --cache-type-k]
     #[arg(long, alias = "spec-draft-type-k", env = "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K", value_name = "TYPE")]

@@ -44,10 +44,6 @@ const MISSING: &[(&str, &str)] = &[
         -nkvo --no-kv-offload",
     ),
     (
-        "--mmproj-mode lease, the default, keeps the encoder's weights in host memory between pictures",
-        "--mmproj-host-weights",
-    ),
-    (
         "its drafters are draft-mtp, ngram-simple and the file that --model-draft names",
         "--spec-draft-hf -hfd -hfrd --hf-repo-draft = SPEC_DRAFT_HF_REPO,
         --spec-draft-override-tensor -otd --override-tensor-draft =, --spec-draft-cpu-moe -cmoed --cpu-moe-draft,

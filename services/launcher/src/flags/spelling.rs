@@ -44,6 +44,7 @@ pub(super) const SHORTHANDS: &[(&str, &str)] = &[
     ("--log-disable", "--verbosity=0"),
     ("--log-verbose", "--verbosity=5"),
     ("--mmproj-gpu-swap", "--mmproj-mode=lease"),
+    ("--mmproj-host-weights", "--mmproj-mode=stream"),
     ("--mmproj-offload", "--mmproj-mode=resident"),
     ("--mmproj-vram-swap", "--mmproj-mode=lease"),
     ("--no-mmproj", "--mmproj-auto=off"),

@@ -57,7 +57,7 @@ fn the_ceilings_on_drafts_follow_the_drafters() {
     let depths = |line, drafters: &[_]| flags(line).drafting.depths(drafters);
     assert_eq!(depths("--draft-max 5", &[]), [0]);
     assert_eq!(depths("", &[Model]), [2, 3, 4]);
-    assert_eq!(depths("--draft-max 3", &[Head, Ngram]), [3, 4, 8, 16]);
+    assert_eq!(depths("--draft-max 3", &[Head, Ngram]), [3, 4, 8, 15]);
     assert_eq!(depths("--draft-max 8 --spec-ngram-simple-size-m 6", &[Head, Ngram]), [8]);
     assert_eq!(depths("--spec-ngram-simple-size-m 48", &[Ngram]), [2, 4, 8, 16, 32, 48]);
 }

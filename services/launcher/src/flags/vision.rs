@@ -9,9 +9,9 @@ use super::values::{Auto, count};
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Vision")]
 pub struct VisionFlags {
-    /// `lease` (or --mmproj-gpu-swap) borrows the decoder's scratch memory for each picture; `resident` has its own;
-    /// `cpu` uses no GPU
-    #[arg(long, env = "SUBLET_MMPROJ_MODE", value_name = "MODE", default_value = "lease")]
+    /// `lease` (or --mmproj-gpu-swap) borrows the decoder's scratch memory for each picture; `stream` borrows less, and
+    /// passes the weights through it; `resident` has its own; `cpu` uses no GPU; `auto` keeps the most context
+    #[arg(long, env = "SUBLET_MMPROJ_MODE", value_name = "MODE", default_value = "auto")]
     pub mmproj_mode: MmprojMode,
     /// The fewest tokens that a picture is scaled to; auto is the model's own limit
     #[arg(long, env = "LLAMA_ARG_IMAGE_MIN_TOKENS", value_name = "N", default_value = "auto", value_parser = count::<{ 1 << 16 }>)]
@@ -42,7 +42,9 @@ fn host_and_port(url: &str) -> Result<String, &'static str> {
 /// Where the encoder's weights and scratch live.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum MmprojMode {
+    Auto,
     Lease,
+    Stream,
     Resident,
     Cpu,
 }

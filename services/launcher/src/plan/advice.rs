@@ -1,15 +1,16 @@
 //! What to tell a user whose settings do not fit.
 
 use sublet_domain::TokenCount;
+use sublet_encoder::Mode;
 use sublet_llama::CacheType;
 
 use super::Plan;
-use crate::flags::{Flags, MmprojMode};
+use crate::flags::Flags;
 
 /// The numbers of `plan`, which does not fit, and the flags that would shrink it. A context of `fitting` would fit.
 pub(super) fn refusal(plan: &Plan, fitting: Option<TokenCount>, flags: &Flags) -> String {
     let Plan { sizes, usage, free, spare, .. } = plan;
-    let Flags { memory, drafting, vision, process, .. } = flags;
+    let Flags { memory, drafting, process, .. } = flags;
     let on_gpu = plan.card.is_some();
     let (cache, wide) = (memory.cache(), [CacheType::F32, CacheType::F16, CacheType::Bf16]);
     let has_encoder = usage.tenants.encoder.0 + usage.encoder.0 > 0;
@@ -20,7 +21,8 @@ pub(super) fn refusal(plan: &Plan, fitting: Option<TokenCount>, flags: &Flags) -
         (wide.contains(&cache.keys) || wide.contains(&cache.values), "-ctk q8_0 -ctv q8_0"),
         (sizes.slots > 1, "--parallel 1"),
         (sizes.micro_batch > 512, "--ubatch-size 512"),
-        (has_encoder && vision.mmproj_mode == MmprojMode::Resident, "--mmproj-mode lease"),
+        (plan.mmproj_mode == Some(Mode::Resident), "--mmproj-mode lease"),
+        (plan.mmproj_mode == Some(Mode::Lease) && usage.tenants.encoder > usage.tenants.target, "--mmproj-mode stream"),
         (usage.tenants.encoder > usage.tenants.target, "a lower --image-max-tokens"),
         (drafting.spec_draft_n_max.is_some() && sizes.draft_depth > 2, "--spec-draft-n-max 2"),
         (sizes.draft_depth > 0, "--spec-type none"),

@@ -2,17 +2,22 @@
 
 mod advice;
 mod host;
+mod meter;
+mod placement;
 mod search;
 mod table;
 mod usage;
 
+use meter::Meter;
+use placement::{Freedom, Placement};
 use search::Options;
 use serde::{Deserialize, Serialize};
 use sublet_decoder::{Planner, Sizes};
-use sublet_domain::{Bytes, DrafterKind, TokenCount};
+use sublet_domain::{Bytes, DrafterKind, Modality, TokenCount};
+use sublet_encoder::Mode;
 use sublet_llama::{Backend, DeviceChoice};
 use sublet_vram::gpu;
-use usage::{EncoderNeeds, Fixed, Usage};
+use usage::{Fixed, Usage};
 
 use crate::flags::{Flags, MmprojMode};
 use crate::settings::Settings;
@@ -25,6 +30,13 @@ pub struct Plan {
     pub card: Option<String>,
     pub trained_context: TokenCount,
     pub sizes: Sizes,
+    /// None if this instance runs no encoder.
+    pub mmproj_mode: Option<Mode>,
+    /// What the mmproj takes.
+    pub vision: bool,
+    pub audio: bool,
+    /// The first layers whose experts the plan has moved to host memory.
+    pub host_experts: u32,
     pub usage: Usage,
     pub spare: Bytes,
     pub free: Bytes,
@@ -41,7 +53,7 @@ impl Plan {
         let free = flags.memory.memory_limit.map_or(free, |mib| free.min(Bytes::mib(mib.into())));
         let spare = Bytes::mib(flags.memory.fit_target.into());
 
-        let planner = Planner::open(&settings.model(&device))?;
+        let planner = Planner::open(&settings.model(&device, 0))?;
         let is_missing = |kind| flags.drafting.names(kind) && !planner.drafters().contains(&kind);
         if is_missing(DrafterKind::Head) {
             return Err(Error::NoHead(flags.drafting.draft_file().unwrap_or(&settings.files.model).clone()));
@@ -51,39 +63,46 @@ impl Plan {
                 "--spec-type draft-simple needs a whole model to draft with, from --model-draft".into(),
             ));
         }
+        let modes = if settings.has_own_encoder() { settings.mmproj_modes(card.is_some()) } else { &[Mode::Cpu] };
         // A remote encoder takes none of this memory, but its largest picture may still decide the micro-batch.
-        let mode = if flags.vision.encoder.is_some() { MmprojMode::Cpu } else { flags.vision.mmproj_mode };
-        let backend = if mode == MmprojMode::Cpu { Backend::init(&DeviceChoice::Cpu)? } else { backend };
-        let encoder =
-            settings.encoder(&device).map(|config| sublet_encoder::footprint(backend, &config)).transpose()?;
+        let backend = if modes == [Mode::Cpu] { Backend::init(&DeviceChoice::Cpu)? } else { backend };
+        let encoder = settings.encoder(&device, modes[0]);
+        let encoder = encoder.map(|config| sublet_encoder::footprint(backend, &config)).transpose()?;
+        let takes = |modality| encoder.as_ref().is_some_and(|encoder| encoder.modalities.contains(&modality));
+        let (vision, audio) = (takes(Modality::Vision), takes(Modality::Audio));
         let grid = encoder.as_ref().and_then(|encoder| encoder.largest_bidirectional_grid);
-        let encoder = encoder.filter(|_| settings.has_own_encoder() && (mode != MmprojMode::Cpu || card.is_none()));
-        let has_own_process = encoder.is_some() && !flags.process.single_process;
+        let options = options(flags, &planner, card.is_some(), grid);
+        let may_move = card.is_some() && flags.memory.fit;
+        let freedom = Freedom {
+            modes,
+            encoder_may_leave: may_move && flags.vision.mmproj_mode == MmprojMode::Auto,
+            movable_layers: if may_move && !flags.compute.places_weights() { planner.layers() } else { 0 },
+        };
         let fixed = Fixed {
-            encoder: encoder.map_or_else(EncoderNeeds::default, |encoder| EncoderNeeds {
-                weights: encoder.weights,
-                scratch: encoder.scratch,
-                pool: encoder.pool,
-                leases: mode == MmprojMode::Lease,
-            }),
-            contexts: if has_own_process { context_cost + context_cost } else { context_cost },
+            encoder: encoder.filter(|_| settings.has_own_encoder()),
+            context: context_cost,
+            single_process: flags.process.single_process,
             on_host: card.is_none(),
         };
-        let options = options(flags, &planner, card.is_some(), grid);
 
-        let mut meter = Meter { planner, fixed, seen: Vec::new() };
-        let smallest = options.leanest(options.least_context);
+        let trained_context = planner.trained_context();
+        let mut meter = Meter::new(planner, |host_experts| settings.model(&device, host_experts), fixed);
+        let smallest = (freedom.leanest(), options.leanest(options.least_context));
         // If even this cannot be measured, the settings are at fault, and not their size.
-        meter.usage(smallest)?;
+        meter.usage(smallest.0, smallest.1)?;
         let budget = free.saturating_sub(spare);
-        let chosen = search::choose(&options, budget, &mut |sizes| meter.cost(sizes));
+        let chosen =
+            placement::choose(&freedom, &options, budget, &mut |placement, sizes| meter.cost(placement, sizes));
 
-        let sizes = chosen.unwrap_or(smallest);
-        let trained_context = meter.planner.trained_context();
-        let plan = Self { card, trained_context, sizes, usage: meter.usage(sizes)?, spare, free };
+        let (placement @ Placement { mode, host_experts }, sizes) = chosen.unwrap_or(smallest);
+        let (mmproj_mode, usage) = (settings.has_own_encoder().then_some(mode), meter.usage(placement, sizes)?);
+        let plan = Self { card, trained_context, sizes, mmproj_mode, vision, audio, host_experts, usage, spare, free };
+        if mmproj_mode == Some(Mode::Cpu) && !modes.contains(&Mode::Cpu) {
+            tracing::warn!("the GPU has no room for the mmproj, so pictures are encoded on the CPU, and slowly");
+        }
         if chosen.is_none() {
             let smaller = Options { least_context: sizes.context.min(TokenCount(256)), ..options };
-            let fitting = search::largest_context(&smaller, budget, &mut |sizes| meter.cost(sizes));
+            let fitting = search::largest_context(&smaller, budget, &mut |sizes| meter.cost(placement, sizes));
             let refusal = advice::refusal(&plan, fitting, flags);
             if flags.memory.fit {
                 return Err(Error::DoesNotFit(refusal));
@@ -126,29 +145,4 @@ fn options(flags: &Flags, planner: &Planner, on_gpu: bool, grid: Option<TokenCou
 
     let draft_depths = drafting.depths(&planner.drafters());
     Options { least_context, most_context, micro_batches, draft_depths, slots: given_or(memory.parallel.0, &[1, 2, 4]) }
-}
-
-/// Measures each set of sizes once.
-struct Meter {
-    planner: Planner,
-    fixed: Fixed,
-    seen: Vec<(Sizes, Usage)>,
-}
-
-impl Meter {
-    fn usage(&mut self, sizes: Sizes) -> Result<Usage, Error> {
-        if let Some((_, usage)) = self.seen.iter().find(|(seen, _)| *seen == sizes) {
-            return Ok(*usage);
-        }
-        let usage = Usage::of(self.planner.measure(sizes)?, self.fixed);
-        tracing::debug!(?sizes, total = %usage.total, "measured");
-        self.seen.push((sizes, usage));
-        Ok(usage)
-    }
-
-    /// Measuring allocates the recurrent states, so it can itself run out of memory. Such sizes fit no budget.
-    fn cost(&mut self, sizes: Sizes) -> Bytes {
-        let usage = self.usage(sizes).inspect_err(|error| tracing::warn!(?sizes, "passing over these sizes: {error}"));
-        usage.map_or(Bytes(u64::MAX), |usage| usage.total)
-    }
 }

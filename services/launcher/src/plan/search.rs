@@ -22,7 +22,7 @@ impl Options {
         Sizes { context, micro_batch: self.micro_batches[0], draft_depth: self.draft_depths[0], slots: self.slots[0] }
     }
 
-    fn fastest(&self) -> Sizes {
+    pub fn fastest(&self) -> Sizes {
         let last = |list: &[u32]| list[list.len() - 1];
         let (micro_batch, draft_depth, slots) =
             (last(&self.micro_batches), last(&self.draft_depths), last(&self.slots));

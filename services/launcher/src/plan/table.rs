@@ -10,8 +10,13 @@ use super::usage::{Tenants, Usage};
 impl Plan {
     /// One line for the log.
     pub fn summary(&self) -> String {
+        let mode = self.mmproj_mode.map_or_else(String::new, |mode| format!(", mmproj mode {mode}"));
+        let experts = match self.host_experts {
+            0 => String::new(),
+            layers => format!(", the experts of {layers} layers in host memory"),
+        };
         format!(
-            "{}: context {}, slots {}, micro-batch {}, longest draft {}; {} of {} free, with an arena of {}",
+            "{}: context {}, slots {}, micro-batch {}, longest draft {}{mode}{experts}; {} of {} free, with an arena of {}",
             self.device_name(),
             self.sizes.context,
             self.sizes.slots,
@@ -55,6 +60,12 @@ impl fmt::Display for Plan {
         match sizes.draft_depth {
             0 => writeln!(out, "Drafts         off")?,
             depth => writeln!(out, "Drafts         up to {depth} tokens")?,
+        }
+        if let Some(mode) = self.mmproj_mode {
+            writeln!(out, "Mmproj mode    {mode}")?;
+        }
+        if self.host_experts > 0 {
+            writeln!(out, "Experts        those of {} layers in host memory", self.host_experts)?;
         }
 
         writeln!(out, "\n{:>46}", "MiB")?;

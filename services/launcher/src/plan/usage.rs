@@ -3,25 +3,20 @@
 use serde::{Deserialize, Serialize};
 use sublet_decoder::Footprint;
 use sublet_domain::Bytes;
+use sublet_encoder::Mode;
 
 /// CUDA hands out virtual memory in pieces of this size.
 const GRANULE: u64 = 2 << 20;
 
-/// What the encoder needs, and whether it borrows it.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct EncoderNeeds {
-    pub weights: Bytes,
-    pub scratch: Bytes,
-    pub pool: Bytes,
-    pub leases: bool,
-}
-
 /// What does not depend on the sizes.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Fixed {
-    pub encoder: EncoderNeeds,
-    /// The CUDA contexts of all processes.
-    pub contexts: Bytes,
+    /// None if this instance runs no encoder.
+    pub encoder: Option<sublet_encoder::Footprint>,
+    /// What a process pays for its CUDA context.
+    pub context: Bytes,
+    /// Whether the encoder shares the decoder's.
+    pub single_process: bool,
     /// Whether the device's memory is the host's, where a lessee's weights wait between leases.
     pub on_host: bool,
 }
@@ -51,17 +46,20 @@ pub struct Tenants {
 }
 
 impl Usage {
-    pub fn of(decoder: Footprint, fixed: Fixed) -> Self {
-        let EncoderNeeds { weights, scratch, pool, leases } = fixed.encoder;
-        let (borrowed, encoder) = match (leases, fixed.on_host) {
-            (true, true) => (weights + scratch, weights),
-            (true, false) => (weights + scratch, Bytes(0)),
-            (false, _) => (Bytes(0), weights + scratch),
+    pub fn of(decoder: Footprint, fixed: &Fixed, mode: Mode) -> Self {
+        let on_device = fixed.encoder.as_ref().filter(|_| mode != Mode::Cpu || fixed.on_host);
+        let needs = on_device.cloned().unwrap_or_default();
+        let waiting = if fixed.on_host { needs.weights } else { Bytes(0) };
+        let (borrowed, encoder) = match mode {
+            Mode::Lease => (needs.leased, waiting),
+            Mode::Stream => (needs.streamed, waiting),
+            Mode::Resident | Mode::Cpu => (Bytes(0), needs.weights + needs.scratch),
         };
         let tenants = Tenants { target: decoder.scratch, drafter: decoder.draft_scratch, encoder: borrowed };
         let arena = Bytes(tenants.target.max(tenants.drafter).max(tenants.encoder).0.next_multiple_of(GRANULE));
         let Footprint { weights, cache, draft_cache, .. } = decoder;
-        let (contexts, pools) = (fixed.contexts, decoder.pool + pool);
+        let encoders_context = if on_device.is_some() && !fixed.single_process { fixed.context } else { Bytes(0) };
+        let (contexts, pools) = (fixed.context + encoders_context, decoder.pool + needs.pool);
         let total = weights + cache + draft_cache + arena + encoder + contexts + pools;
         Self { weights, cache, draft_cache, arena, tenants, encoder, contexts, pools, total }
     }
@@ -81,11 +79,10 @@ mod tests {
         fn a_lease_saves_all_of_the_encoder_that_the_decoders_scratch_can_hold(sizes in prop::array::uniform4(0..4u64 << 30)) {
             let [scratch, draft_scratch, weights, encoder_scratch] = sizes.map(Bytes);
             let decoder = Footprint { scratch, draft_scratch, ..Footprint::default() };
-            let usage = |leases| {
-                let encoder = EncoderNeeds { weights, scratch: encoder_scratch, pool: Bytes(0), leases };
-                Usage::of(decoder, Fixed { encoder, ..Fixed::default() })
-            };
-            let (lease, resident) = (usage(true), usage(false));
+            let leased = weights + encoder_scratch;
+            let encoder = sublet_encoder::Footprint { weights, scratch: encoder_scratch, leased, ..Default::default() };
+            let fixed = Fixed { encoder: Some(encoder), ..Fixed::default() };
+            let [lease, resident] = [Mode::Lease, Mode::Resident].map(|mode| Usage::of(decoder, &fixed, mode));
 
             prop_assert!([scratch, draft_scratch, weights + encoder_scratch].iter().all(|need| *need <= lease.arena));
             let saved = (weights + encoder_scratch).min(scratch.max(draft_scratch));
