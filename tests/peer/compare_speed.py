@@ -11,7 +11,8 @@ from pathlib import Path
 
 from harness import Server, models
 from harness.cache import ROOT
-from harness.server import binary
+from harness.jaeger import jaeger
+from harness.server import binary, free_ports
 from models.shaped import SMALL, set_draft_dims
 from peer.compare_prompts import llama_server
 
@@ -50,12 +51,23 @@ def look_ups(_: Path) -> None:
             bench(prompts, server.url, "--compare-drafts", *measures)
 
 
-PARTS = {"peer": against_peer, "draft-quality": draft_quality, "look-ups": look_ups}
+def tracing(_: Path) -> None:
+    flags = ["-m", models.small().model, *COMMON, "-t", "1", "--spec-type", "none"]
+    with jaeger() as collector, Server(*flags, env=CLEAN) as untraced:
+        dead = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_ports(1)[0]}"}
+        for title, env in {"traced": collector.env, "a dead collector": dead, "untraced, for the noise": {}}.items():
+            with Server(*flags, env=CLEAN | env) as server:
+                bench(title, server.url, untraced.url, "--only", "decode-greedy", "--tokens", 200, "--runs", 61)
+
+
+PARTS = {"peer": against_peer, "draft-quality": draft_quality, "look-ups": look_ups, "tracing": tracing}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("llama_server", type=Path, help="llama-server, built for the same instructions")
+    parser.add_argument(
+        "llama_server", type=Path, help="llama-server, built for the same instructions; or another build of Sublet"
+    )
     parser.add_argument("parts", nargs="+", choices=PARTS)
     args = parser.parse_args()
     for part in args.parts:
