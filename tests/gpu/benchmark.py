@@ -29,6 +29,7 @@ PARTS: dict[str, Callable[[Rig], Json]] = {
     "leases": faults.leases,
     "kills": faults.kills,
     "draft-quality": speed.draft_quality,
+    "tracing": speed.tracing,
     "modes": tenants.modes,
     "small-cards": tenants.small_cards,
     "dense": tenants.dense,

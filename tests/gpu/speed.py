@@ -2,7 +2,9 @@
 
 import json
 from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from statistics import median
+from threading import Thread
 
 from gpu.rig import SUBLET_FLAGS, Rig
 from gpu.servers import Json, letters, new_picture, text
@@ -55,6 +57,29 @@ def four_clients(rig: Rig) -> Json:
 
 def gaps(rig: Rig) -> Json:
     return against_peer(rig, "gap", "-np 4", "-np 4 -kvu")
+
+
+class Collector(BaseHTTPRequestHandler):
+    """Takes spans, and drops them."""
+
+    def do_POST(self) -> None:
+        self.rfile.read(int(self.headers["content-length"]))
+        self.send_response(200)
+        self.send_header("content-length", "0")
+        self.end_headers()
+
+
+def tracing(rig: Rig) -> Json:
+    """Decoding with traces exported, against decoding without."""
+    with HTTPServer(("127.0.0.1", 0), Collector) as collector:
+        Thread(target=collector.serve_forever, daemon=True).start()
+        traced = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}"}
+        starting = [rig.sublet(f"{SAME_CACHE} -np 1", vision=False, env=env) for env in (traced, None)]
+        with ExitStack() as stack:
+            stack.callback(collector.shutdown)
+            return rig.bench(
+                [stack.enter_context(each) for each in starting], "--only decode-greedy --tokens 300 --runs 9"
+            )
 
 
 def draft_quality(rig: Rig) -> Json:

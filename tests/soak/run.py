@@ -17,6 +17,8 @@ CLIENTS = 16
 SIZES = ("-c", "4096", "-ub", "64", "-t", "1", "--image-min-tokens", "1", "--image-max-tokens", "16")
 # Caches that fill within the first waves, so that growth after those is a leak.
 CACHES = ("--cache-ram", "4", "--image-cache", "1")
+# The decoder keeps a graph for each shape of pass, and a depth that is seldom chosen would add some late in the run.
+DRAFTS = ("--spec-draft-n-min", "1", "--spec-draft-n-max", "2")
 DEADLINES = ("--lease-timeout", "3", "--health-timeout", "4")
 QUIET = ("-np", "1", "--mmproj-mode", "resident", "--spec-type", "none", "--cache-ram", "0")
 ALLOWED_GROWTH = 8 * MIB
@@ -104,7 +106,7 @@ def soak(leases: int, seconds: float, seed: int) -> Report:
     flags = (*models.tiny().flags, *SIZES, *CACHES)
     with (
         Server(*flags, *QUIET, env={"SUBLET_POISON_ARENA": "0"}) as quiet,
-        Server(*flags, "-np", "4", *DEADLINES, env={"SUBLET_LOG": "info,sublet_encoder=debug"}) as server,
+        Server(*flags, "-np", "4", *DRAFTS, *DEADLINES, env={"SUBLET_LOG": "info,sublet_encoder=debug"}) as server,
     ):
         wait_until(lambda: "all services are ready" in server.log, "the launcher would restart a service")
         run, began = Soak(server, quiet, seed), time.monotonic()
