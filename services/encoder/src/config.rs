@@ -69,9 +69,7 @@ pub struct Limits {
     pub pixels: u64,
     /// The longest sound.
     pub sound: Duration,
-    /// Decoded files that wait to be encoded.
-    pub input_cache: Bytes,
-    /// Embeddings.
+    /// Embeddings. No other cache is larger.
     pub embedding_cache: Bytes,
 }
 
@@ -97,7 +95,6 @@ impl Default for Limits {
             // Admits the 108-megapixel photographs of phones.
             pixels: 120_000_000,
             sound: Duration::from_secs(30 * 60),
-            input_cache: Bytes::mib(256),
             embedding_cache: Bytes::mib(512),
         }
     }

@@ -15,6 +15,8 @@ use crate::{Limits, decode, sound};
 
 /// Layouts are small, and spare every later turn of a chat the decoding of its old files.
 const LAYOUT_CACHE: Bytes = Bytes::mib(16);
+/// Files wait here to be encoded. Those of a request that left stay until they are pushed out.
+const DECODED_CACHE: Bytes = Bytes::mib(256);
 /// Each decoding can hold a few times the pixel limit in bytes.
 const MOST_DECODINGS: usize = 4;
 
@@ -48,8 +50,8 @@ impl Inputs {
             picture_piece: piece(Modality::Vision),
             sound_piece: piece(Modality::Audio),
             limits,
-            layouts: Cache::new(LAYOUT_CACHE),
-            decoded: Cache::new(limits.input_cache),
+            layouts: Cache::new(LAYOUT_CACHE.min(limits.embedding_cache)),
+            decoded: Cache::new(DECODED_CACHE.min(limits.embedding_cache)),
             turns: Arc::new(Semaphore::new(turns)),
         }
     }
