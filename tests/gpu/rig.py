@@ -37,12 +37,11 @@ class Rig:
         return Server([str(self.sublet_path), *self.files(vision), *flags.split()], self.out / self.log, env)
 
     def peer(self, flags: str, env: Mapping[str, str] | None = None) -> Server:
-        command = [str(self.peer_path), *self.files(), *PEER_FLAGS.split(), *flags.split()]
-        return Server(command, self.out / "peer.log", env)
+        return self.fitting_peer(f"{PEER_FLAGS} {flags}", env)
 
-    def fitting_peer(self, flags: str) -> Server:
-        """llama-server left to fit the card by itself."""
-        return Server([str(self.peer_path), *self.files(), *flags.split()], self.out / "peer.log")
+    def fitting_peer(self, flags: str, env: Mapping[str, str] | None = None) -> Server:
+        """llama-server with these flags alone, so that by default it fits the card by itself."""
+        return Server([str(self.peer_path), *self.files(), *flags.split()], self.out / "peer.log", env)
 
     def bench(self, servers: list[Server], flags: str) -> Json:
         command = [str(self.sublet_path), "bench", *(server.url for server in servers), "--json", *flags.split()]

@@ -6,7 +6,7 @@ import io
 import numpy as np
 import soundfile
 
-from harness.chat import Json
+from harness.chat import Json, text_part
 
 RATE = 16_000
 
@@ -31,4 +31,4 @@ def sound_part(file: bytes) -> Json:
 
 def hear(file: bytes, question: str = "?") -> list[Json]:
     """A conversation about one sound."""
-    return [{"role": "user", "content": [sound_part(file), {"type": "text", "text": question}]}]
+    return [{"role": "user", "content": [sound_part(file), text_part(question)]}]
