@@ -261,7 +261,6 @@ def test_a_fault_in_mid_stream_is_sent_as_an_error_event(small_flags):
 
 def test_a_picture_waits_for_an_encoder_that_is_being_restarted(small_flags):
     with Server(*small_flags) as server:
-        wait_until(lambda: "all services are ready" in server.log, "restarts are armed")
         server.services()["encoder"].kill()
         assert server.chat([user(card())]).timings["encode_ms"] > 0
 

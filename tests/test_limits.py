@@ -25,7 +25,6 @@ def capped():
     sizes = ("-c", 4096, "-np", 1, "-t", 1, "--image-max-tokens", 16, "--max-queue", QUEUE)
     sizes += ("--chat-template-file", scripted.template(scripted.QWEN))
     with Server(*models.tiny().flags, *sizes) as server:
-        wait_until(lambda: "all services are ready" in server.log, "the launcher has seen that")
         server.chat([user(noise(0))])
         for name, process in server.services().items():
             cap = status_bytes(process, "VmData") + ROOM[name]

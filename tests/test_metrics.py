@@ -108,7 +108,6 @@ def test_restarts_are_counted_also_across_one_of_the_gateway(small_flags):
         return [metrics.get(f"sublet_restarts_total/{name}") for name in ("encoder", "decoder", "gateway")]
 
     with Server(*small_flags, "--metrics") as server:
-        wait_until(lambda: "all services are ready" in server.log, "restarts are armed")
         assert restarts(server) == [0, 0, 0]
         for service, expected in ("encoder", [1, 0, 0]), ("decoder", [1, 1, 0]), ("gateway", [1, 1, 1]):
             os.kill(server.pid(service), signal.SIGKILL)

@@ -19,14 +19,12 @@ ENDLESS = {"stream": True, "max_tokens": None, "logprobs": False}
 
 @pytest.fixture
 def start(small_flags):
-    """Starts a server of the test's own, and waits until its launcher would restart any service."""
+    """Starts a server of the test's own, and waits until it is healthy."""
     started = []
 
     def start(*flags):
         started.append(server := Server(*small_flags, "-c", "16384", *flags))
         server.wait_healthy()
-        if "--single-process" not in flags:
-            wait_until(lambda: "all services are ready" in server.log, "the launcher has seen that")
         return server
 
     yield start
@@ -123,6 +121,24 @@ def test_another_service_is_replaced_with_no_model_reload(start, name, fault):
     assert server.services()["decoder"] == services["decoder"]
     assert server.chat(question).timings["cache_n"] > 100
     assert "lease_in_ms" in server.chat([user(pictures.noise(3))]).timings
+
+
+def test_health_waits_until_the_launcher_would_restart_a_service(small_flags):
+    server = Server(*small_flags)
+    try:
+        server.pid("decoder"), server.pid("encoder")
+        # The services go on loading, and the launcher cannot see them become ready.
+        server.process.send_signal(signal.SIGSTOP)
+        assert "all services are ready" not in server.log
+        wait_until(lambda: server.health() and server.try_chat([user(pictures.noise(1))]).ok, "the services answer")
+        assert (server.health(), grpc_health(server)) == (503, "NOT_SERVING")
+        server.process.send_signal(signal.SIGCONT)
+        server.wait_healthy()
+        (decoder := server.services()["decoder"]).kill()
+        wait_for_successor(server, "decoder", decoder)
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+        server.stop()
 
 
 def test_restarts_slow_down_and_keep_the_planned_sizes(start):

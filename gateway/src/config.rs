@@ -4,11 +4,18 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use sublet_sockets::Sockets;
 use tokio::sync::watch;
 
-/// How often each service has been restarted, by its name.
-pub type Restarts = BTreeMap<String, u64>;
+/// What the launcher knows of the services. The default stands for having no launcher.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Supervision {
+    /// Whether it has yet to see every service healthy. Until then a death ends the instance, so health fails.
+    pub starting: bool,
+    /// How often each service has been restarted, by its name.
+    pub restarts: BTreeMap<String, u64>,
+}
 
 /// The gateway's settings.
 #[derive(Clone, Debug)]
@@ -41,8 +48,8 @@ pub struct Config {
     pub metrics: bool,
     /// Whether `/` serves the web page.
     pub page: bool,
-    /// The launcher's counts. Without a launcher there are none.
-    pub restarts: watch::Receiver<Restarts>,
+    /// The launcher's latest word.
+    pub supervision: watch::Receiver<Supervision>,
     /// How long a connection may make no progress in sending a request or taking a reply.
     pub timeout: Duration,
     /// How long replies under way may run on after a shutdown begins.

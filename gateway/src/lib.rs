@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use crate::backend::Backend;
-pub use crate::config::{Config, Restarts, Sleep, TlsFiles};
+pub use crate::config::{Config, Sleep, Supervision, TlsFiles};
 pub use crate::error::Error;
 use crate::net::{Port, Protocol};
 

@@ -108,7 +108,6 @@ def soak(leases: int, seconds: float, seed: int) -> Report:
         Server(*flags, *QUIET, env={"SUBLET_POISON_ARENA": "0"}) as quiet,
         Server(*flags, "-np", "4", *DRAFTS, *DEADLINES, env={"SUBLET_LOG": "info,sublet_encoder=debug"}) as server,
     ):
-        wait_until(lambda: "all services are ready" in server.log, "the launcher would restart a service")
         run, began = Soak(server, quiet, seed), time.monotonic()
         for _ in range(10 * leases // LEASES_A_WAVE):
             progress = run.leases.read().granted / leases

@@ -27,7 +27,11 @@ impl Backend {
         let ask = async |name, channel: Option<&Channel>| Some((name, complaint(name, channel?).await));
         let answers: [_; 2] =
             tokio::join!(ask("decoder", Some(&self.decoder)), ask("encoder", self.encoder.as_ref())).into();
-        answers.into_iter().flatten().collect()
+        let mut answers: Vec<_> = answers.into_iter().flatten().collect();
+        if self.config.supervision.borrow().starting && answers.iter().all(|(_, complaint)| complaint.is_none()) {
+            answers.iter_mut().for_each(|(name, complaint)| *complaint = Some(format!("the {name} is starting")));
+        }
+        answers
     }
 }
 

@@ -77,13 +77,13 @@ impl Backend {
             let _ = self.sleep.subscribe().wait_for(|state| state.users > 0).await;
 
             tracing::info!("waking for a request");
-            let mut restarts = self.config.restarts.clone();
-            let failures: u64 = restarts.borrow().values().sum();
+            let mut supervision = self.config.supervision.clone();
+            let failures: u64 = supervision.borrow().restarts.values().sum();
             wanted.send_replace(false);
             // If they fail to start, as when another program has taken the memory, requests get the usual 503.
             tokio::select! {
                 _ = timeout(self.config.timeout, self.until_all_complain(false)) => {}
-                Ok(_) = restarts.wait_for(|counts| counts.values().sum::<u64>() > failures) => {}
+                Ok(_) = supervision.wait_for(|now| now.restarts.values().sum::<u64>() > failures) => {}
             }
             self.sleep.send_modify(|state| state.asleep = None);
         }

@@ -100,8 +100,8 @@ fn run(words: &[OsString]) -> Result<(), Error> {
             let wanted = watch::Sender::new(false);
             tokio::spawn(supervisor::heartbeat::beat(wanted.clone()));
             let sleep = settings.flags.process.sleep_after().map(|after| sublet_gateway::Sleep { after, wanted });
-            let restarts = supervisor::restarts::hear();
-            services::gateway(sublet_gateway::Config { restarts, sleep, ..settings.gateway()? }, stop).await
+            let supervision = supervisor::news::hear();
+            services::gateway(sublet_gateway::Config { supervision, sleep, ..settings.gateway()? }, stop).await
         }),
         Some(Role::Decoder) => serve(Duration::ZERO, async |stop| services::decoder(&settings, plan, stop).await),
         Some(Role::Encoder) => serve(Duration::ZERO, async |stop| services::encoder(&settings, plan, stop).await),

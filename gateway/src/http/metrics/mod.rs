@@ -30,7 +30,7 @@ pub async fn scrape(State(backend): Shared, Extension(last): Extension<LastScrap
     let mut out = Exposition::default();
     let up = services.into_iter().map(|(service, complaint)| (service, u8::from(complaint.is_none())));
     out.family("gauge", "sublet_service_up", "Whether the service can take a request.", "service", up);
-    let restarts = backend.config.restarts.borrow().clone();
+    let restarts = backend.config.supervision.borrow().restarts.clone();
     out.family("counter", "sublet_restarts_total", "How often the launcher has restarted it.", "service", restarts);
     let mut started = None;
     if let Ok(Ok((activity, status, model))) = decoder {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use sublet_gateway::{Config, Restarts, TlsFiles};
+use sublet_gateway::{Config, Supervision, TlsFiles};
 use sublet_sockets::Sockets;
 use tokio::sync::watch;
 
@@ -83,7 +83,7 @@ impl ServingFlags {
             slots_endpoint: self.slots,
             metrics: self.metrics,
             page: self.ui,
-            restarts: watch::channel(Restarts::new()).1,
+            supervision: watch::channel(Supervision::default()).1,
             timeout: Duration::from_secs(self.timeout.into()),
             drain,
             sleep: None,

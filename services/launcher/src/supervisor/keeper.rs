@@ -5,7 +5,7 @@ use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
-use sublet_gateway::Restarts;
+use sublet_gateway::Supervision;
 use sublet_sockets::Socket;
 use tokio::process::{Child, Command};
 use tokio::sync::watch;
@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::backoff::{AFTER_A_PICTURE, Backoff};
 use super::probe::Probe;
 use super::vigil::{Answer, Vigil};
-use super::{heartbeat, restarts};
+use super::{heartbeat, news};
 use crate::Error;
 use crate::role::Role;
 use crate::services::STOP_LIMIT;
@@ -28,7 +28,7 @@ pub(super) struct Keeper<'a> {
     pub was_healthy: &'a CancellationToken,
     /// Asks it to stop.
     pub stop: &'a CancellationToken,
-    pub restarts: &'a watch::Sender<Restarts>,
+    pub news: &'a watch::Sender<Supervision>,
     /// What the gateway's last heartbeat said.
     pub wants_sleep: &'a watch::Sender<bool>,
 }
@@ -43,7 +43,7 @@ impl Keeper<'_> {
         };
         let (mut backoff, mut is_first) = (Backoff::default(), true);
         loop {
-            self.restarts.send_modify(|counts| *counts.entry(role.to_string()).or_default() += u64::from(!is_first));
+            self.news.send_modify(|news| *news.restarts.entry(role.to_string()).or_default() += u64::from(!is_first));
             let mut healthy_since = None;
             let ending = match command.spawn() {
                 Ok(child) => self.attend(child, &mut healthy_since).await,
@@ -72,7 +72,7 @@ impl Keeper<'_> {
     async fn attend(&self, mut child: Child, healthy_since: &mut Option<Instant>) -> Option<Error> {
         let role = self.role;
         if let Some(gateway) = child.stdin.take() {
-            tokio::spawn(restarts::tell(gateway, self.restarts.subscribe()));
+            tokio::spawn(news::tell(gateway, self.news.subscribe()));
         }
         let probe = match (child.stdout.take(), role) {
             (Some(gateway), _) => {

@@ -5,15 +5,15 @@
 mod backoff;
 pub mod heartbeat;
 mod keeper;
+pub mod news;
 mod probe;
-pub mod restarts;
 mod vigil;
 
 use std::ffi::OsString;
 
 use futures::future::try_join_all;
 use keeper::Keeper;
-use sublet_gateway::Restarts;
+use sublet_gateway::Supervision;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -29,7 +29,7 @@ use crate::signals::StopSignals;
 pub async fn run(settings: &Settings, words: &[OsString]) -> Result<(), Error> {
     let mut signals = StopSignals::listen()?;
     let supervisor =
-        Supervisor { settings, words, restarts: watch::Sender::default(), wants_sleep: watch::Sender::default() };
+        Supervisor { settings, words, news: news::at_start(), wants_sleep: watch::Sender::default() };
     let (stop, drained) = (CancellationToken::new(), CancellationToken::new());
     let gateway_is_up = CancellationToken::new();
 
@@ -59,7 +59,7 @@ pub async fn run(settings: &Settings, words: &[OsString]) -> Result<(), Error> {
 struct Supervisor<'a> {
     settings: &'a Settings,
     words: &'a [OsString],
-    restarts: watch::Sender<Restarts>,
+    news: watch::Sender<Supervision>,
     wants_sleep: watch::Sender<bool>,
 }
 
@@ -87,6 +87,7 @@ impl Supervisor<'_> {
                 is_up.cancelled().await;
             }
             tracing::info!("all services are ready");
+            self.news.send_modify(|news| news.starting = false);
         };
         let keepers = async {
             let mut wish = self.wants_sleep.subscribe();
@@ -119,7 +120,7 @@ impl Supervisor<'_> {
             settings: self.settings,
             was_healthy,
             stop,
-            restarts: &self.restarts,
+            news: &self.news,
             wants_sleep: &self.wants_sleep,
         }
         .run(self.command(role, plan)?)
