@@ -46,8 +46,7 @@ impl TryFrom<v1::Options> for Options {
     type Error = Error;
 
     fn try_from(options: v1::Options) -> Result<Self, Error> {
-        let adapter =
-            |v1::AdapterScale { id, scale }| Ok(AdapterScale { id, scale: finite(scale, "an adapter's scale")? });
+        let adapter = |v1::AdapterScale { id, scale }| AdapterScale { id, scale };
         Ok(Self {
             sampling: options.sampling.unwrap_or_default().try_into()?,
             max_tokens: options.max_tokens.map(TokenCount),
@@ -71,7 +70,7 @@ impl TryFrom<v1::Options> for Options {
                 .drafters
                 .map(|names| DrafterKind::list(names.items.iter().map(String::as_str)))
                 .transpose()?,
-            adapters: options.adapters.into_iter().map(adapter).collect::<Result<_, Error>>()?,
+            adapters: options.adapters.into_iter().map(adapter).collect(),
             model: options.model,
         })
     }

@@ -90,17 +90,3 @@ pub struct EngineConfig {
     /// A step that takes longer than this makes the decoder report itself as stuck.
     pub step_limit: Duration,
 }
-
-impl Default for EngineConfig {
-    fn default() -> Self {
-        Self {
-            queue: 256,
-            cache_ram: Bytes::mib(8192),
-            checkpoints: 8,
-            min_draft_depth: 0,
-            max_computed_draft: 4,
-            max_looked_up_draft: 16,
-            step_limit: Duration::from_secs(600),
-        }
-    }
-}

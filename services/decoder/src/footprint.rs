@@ -54,9 +54,9 @@ impl Planner {
         self.models.target.trained_context()
     }
 
-    /// The model's layers.
-    pub fn layers(&self) -> u32 {
-        self.models.target.layers()
+    /// The model's layers that may have experts.
+    pub fn expert_layers(&self) -> u32 {
+        self.models.target.expert_layers()
     }
 
     /// The drafters that were asked for and found.

@@ -33,8 +33,8 @@ pub(crate) struct Inputs {
 
 enum Decoded {
     Picture(RgbImage),
-    /// One channel at the mmproj's rate, and the most tokens in a piece.
-    Sound(Vec<f32>, TokenCount),
+    /// Only its analysis tells a sound's layout, so that is what is kept, with its size.
+    Sound(Prepared, usize),
 }
 
 pub(crate) fn id_of(file: &[u8]) -> MediaId {
@@ -67,9 +67,7 @@ impl Inputs {
             let decoded = inputs.decode(file)?;
             let (layout, content) = match &decoded {
                 Decoded::Picture(pixels) => (inputs.preprocessor.layout(size_of_picture(pixels)), pixels.len()),
-                Decoded::Sound(samples, _) => {
-                    (inputs.preprocessor.layout_of(&inputs.prepare(&decoded)?), size_of_val(&samples[..]))
-                }
+                Decoded::Sound(sound, size) => (inputs.preprocessor.layout_of(sound), *size),
             };
             let layout = layout.map_err(refusal)?;
             let text =
@@ -91,7 +89,12 @@ impl Inputs {
                 None if id_of(&file) != id => return Err(Error::Invalid("the file does not match its id".into())),
                 None => Arc::new(inputs.decode(file)?),
             };
-            inputs.prepare(&decoded).map(Some)
+            Ok(Some(match &*decoded {
+                Decoded::Picture(pixels) => {
+                    inputs.preprocessor.prepare(size_of_picture(pixels), pixels).map_err(refusal)?
+                }
+                Decoded::Sound(sound, _) => sound.clone(),
+            }))
         })
         .await
     }
@@ -107,7 +110,9 @@ impl Inputs {
         match (sound::format_of(&file), self.picture_piece, hearing) {
             (Some(_), _, None) => refuse("the file is a sound, and this model's mmproj has no audio encoder".into()),
             (Some(format), _, Some((piece, rate))) => {
-                Ok(Decoded::Sound(sound::decode(file, format, rate, self.limits.sound)?, piece))
+                let samples = sound::decode(file, format, rate, self.limits.sound)?;
+                let sound = self.preprocessor.prepare_sound(&samples, piece).map_err(refusal)?;
+                Ok(Decoded::Sound(sound, self.preprocessor.prepared_size(&samples)))
             }
             (None, None, _) => refuse(format!("this model's mmproj takes only sounds; send {}", sound::FORMATS)),
             (None, _, Some(_)) if image::guess_format(&file).is_err() => refuse(format!(
@@ -119,14 +124,6 @@ impl Inputs {
                 fit(decode::decode(&file, self.limits.pixels)?, &self.preprocessor, piece).map(Decoded::Picture)
             }
         }
-    }
-
-    fn prepare(&self, decoded: &Decoded) -> Result<Prepared, Error> {
-        match decoded {
-            Decoded::Picture(pixels) => self.preprocessor.prepare(size_of_picture(pixels), pixels),
-            Decoded::Sound(samples, piece) => self.preprocessor.prepare_sound(samples, *piece),
-        }
-        .map_err(refusal)
     }
 
     async fn off_thread<T: Send + 'static>(

@@ -63,9 +63,7 @@ impl Settings {
 
     pub fn decoder(&self, plan: &Plan) -> Result<sublet_decoder::Config, Error> {
         let Flags { chat, drafting, memory, process, sampling, serving, .. } = &self.flags;
-        let defaults = EngineConfig::default();
         let step_limit = Duration::from_secs(process.step_timeout.into());
-        let limit = |mib: Option<u32>| mib.map_or(Bytes(u64::MAX), |mib| Bytes::mib(mib.into()));
         Ok(sublet_decoder::Config {
             sockets: self.sockets.clone(),
             model: self.model(&device::choice(plan.card.as_deref())?, plan.host_experts),
@@ -76,8 +74,8 @@ impl Settings {
             arena: plan.usage.arena,
             memory: plan.memory_use(),
             engine: EngineConfig {
-                cache_ram: memory.cache_ram.map_or(defaults.cache_ram, |mib| limit(mib.0)),
-                checkpoints: memory.ctx_checkpoints.unwrap_or(defaults.checkpoints),
+                cache_ram: memory.cache_ram.0.map_or(Bytes(u64::MAX), |mib| Bytes::mib(mib.into())),
+                checkpoints: memory.ctx_checkpoints,
                 min_draft_depth: drafting.spec_draft_n_min.min(plan.sizes.draft_depth),
                 max_computed_draft: drafting.longest_computed(),
                 max_looked_up_draft: drafting.longest_look_up(),

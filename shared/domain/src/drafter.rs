@@ -2,21 +2,16 @@
 
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
-
 use crate::Error;
 
 /// A kind of drafter. A server has at most one of each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum DrafterKind {
     /// A head that reads the model's hidden states: its MTP head, or Gemma's assistant.
-    #[serde(rename = "draft-mtp")]
     Head,
     /// A smaller model with the same vocabulary.
-    #[serde(rename = "draft-simple")]
     Model,
     /// What followed the same tokens earlier in the conversation.
-    #[serde(rename = "ngram-simple")]
     Ngram,
 }
 

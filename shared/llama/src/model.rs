@@ -161,9 +161,10 @@ impl Model {
         self.fact(sys::llama_model_n_embd_out) as usize
     }
 
-    /// The number of layers.
-    pub fn layers(&self) -> u32 {
-        self.fact(sys::llama_model_n_layer).cast_unsigned()
+    /// The number of layers that may have experts: none in a dense model.
+    pub fn expert_layers(&self) -> u32 {
+        let experts = self.metadata(&format!("{}.expert_count", self.architecture()));
+        if experts.is_some_and(|count| count != "0") { self.fact(sys::llama_model_n_layer).cast_unsigned() } else { 0 }
     }
 
     /// The number of logits in a row.
@@ -207,9 +208,9 @@ impl Model {
         self.fact(sys::llama_model_is_recurrent) || self.fact(sys::llama_model_is_hybrid)
     }
 
-    /// Whether some layers forget what has left a sliding window.
-    pub fn has_sliding_window(&self) -> bool {
-        self.fact(sys::llama_model_n_swa) > 0
+    /// Whether a cache cannot be cut back anywhere, because some layers are recurrent or have a sliding window.
+    pub fn is_irreversible(&self) -> bool {
+        self.is_recurrent() || self.fact(sys::llama_model_n_swa) > 0
     }
 
     /// A scalar of the file's header, as text.

@@ -27,7 +27,7 @@ pub struct PictureSize {
 pub struct Preprocessor(pub(crate) Arc<Loaded>);
 
 /// A picture or a sound that is ready to be encoded.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Prepared {
     modality: Modality,
     lists: Vec<Arc<Chunks>>,
@@ -82,6 +82,12 @@ impl Preprocessor {
         let whole = self.cut_sounds([&samples[..]])?;
         let fits = whole.pieces().all(|(_, tokens)| tokens <= largest_piece);
         if fits { Ok(whole) } else { self.cut_sounds(samples.chunks(stretch)) }
+    }
+
+    /// About the most that a prepared sound takes: its spectrogram has fewer values than its stretches have samples.
+    pub fn prepared_size(&self, samples: &[f32]) -> usize {
+        let stretch = STRETCH_SECONDS * self.sample_rate().unwrap_or(1) as usize;
+        (samples.len() / stretch + 1) * stretch * size_of::<f32>()
     }
 
     /// A blank input among those with the largest pieces.

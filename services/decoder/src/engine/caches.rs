@@ -66,7 +66,7 @@ pub struct Caches {
 
 impl Caches {
     pub fn new(target: Context, drafters: Vec<Box<dyn Drafter>>, slots: usize, checkpoints: usize) -> Self {
-        let irreversible = target.model().is_recurrent() || target.model().has_sliding_window();
+        let irreversible = target.model().is_irreversible();
         Self {
             target,
             drafters,

@@ -58,11 +58,11 @@ impl Worker {
 
     fn plan_round(&mut self, slots: &[usize], terms: &Terms) -> Vec<Turn> {
         let tasks = || slots.iter().filter_map(|&slot| Some((slot, self.slots[slot].task()?)));
-        let allowed = self.caches.drafters.iter().filter(|drafter| terms.drafters.contains(&drafter.kind()));
+        let allowed = self.caches.drafters.iter_mut().filter(|drafter| terms.drafters.contains(&drafter.kind()));
         let offers = allowed.map(|drafter| {
-            let record =
-                |(slot, task): (_, &Task)| drafter.has_guess(slot, task).then(|| task.acceptance[drafter.kind()]);
-            (drafter.kind(), tasks().map(record).collect())
+            let kind = drafter.kind();
+            let record = |(slot, task): (_, &Task)| drafter.has_guess(slot, task).then(|| task.acceptance[kind]);
+            (kind, tasks().map(record).collect())
         });
         let mut turns = self.chooser.next(terms.ceiling, &offers.collect::<Vec<_>>());
         let room = (self.limits.cells - self.running_cells()) / slots.len();

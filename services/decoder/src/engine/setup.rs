@@ -103,7 +103,7 @@ impl Setup {
             drafters.push(Box::new(DraftModel::new(context, vocabulary, slots, max_rows, computed)));
         }
         if let Some(size) = ngram {
-            drafters.push(Box::new(Ngram { size }));
+            drafters.push(Box::new(Ngram::new(size)));
         }
         let chooser = Chooser::new(drafters.iter().map(|drafter| {
             let most = if drafter.kind() == DrafterKind::Ngram {

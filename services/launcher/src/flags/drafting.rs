@@ -13,8 +13,8 @@ use super::memory::cache_type;
 pub struct DraftingFlags {
     /// What drafts, with commas between: draft-mtp, draft-simple, ngram-simple, or none
     /// [default: the model's MTP head, if it has one, and --model-draft]
-    #[arg(long, env = "LLAMA_ARG_SPEC_TYPE", value_name = "KIND", value_delimiter = ',', value_parser = kind)]
-    spec_type: Vec<Kind>,
+    #[arg(long, env = "LLAMA_ARG_SPEC_TYPE", value_name = "KIND", value_delimiter = ',', value_parser = word)]
+    spec_type: Vec<String>,
     /// A file that drafts: a smaller model with the same vocabulary, an MTP head, or Gemma's assistant
     #[arg(long, alias = "spec-draft-model", env = "LLAMA_ARG_SPEC_DRAFT_MODEL", value_name = "FILE")]
     model_draft: Option<PathBuf>,
@@ -42,27 +42,23 @@ pub struct DraftingFlags {
     cache_type_v_draft: Option<CacheType>,
 }
 
-/// One word of `--spec-type`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
-    None,
-    Drafter(DrafterKind),
-}
-
 /// The ceilings that the plan tries for a head or a draft model.
 const COMPUTED_DEPTHS: [u32; 3] = [2, 3, 4];
 /// A longer look-up is cut to this. Each length is a graph of its own, and a copy of any recurrent state.
 const LONGEST_LOOK_UP: u32 = 64;
 
 impl DraftingFlags {
-    fn is_off(&self) -> bool {
-        self.spec_type.last() == Some(&Kind::None) || self.spec_draft_n_max == Some(0)
+    fn named(&self) -> Vec<DrafterKind> {
+        DrafterKind::list(self.spec_type.iter().map(String::as_str)).expect("each word was checked")
     }
 
-    /// Whether the user has asked for this drafter by name. `none` takes back the names before it.
+    fn is_off(&self) -> bool {
+        (!self.spec_type.is_empty() && self.named().is_empty()) || self.spec_draft_n_max == Some(0)
+    }
+
+    /// Whether the user has asked for this drafter by name.
     pub fn names(&self, kind: DrafterKind) -> bool {
-        let mut named = self.spec_type.iter().rev().take_while(|word| **word != Kind::None);
-        !self.is_off() && named.any(|word| *word == Kind::Drafter(kind))
+        !self.is_off() && self.named().contains(&kind)
     }
 
     /// Whether an MTP head drafts, if a file has one.
@@ -110,9 +106,6 @@ impl DraftingFlags {
     }
 }
 
-fn kind(text: &str) -> Result<Kind, sublet_domain::Error> {
-    match text.trim() {
-        "none" => Ok(Kind::None),
-        name => name.parse().map(Kind::Drafter),
-    }
+fn word(text: &str) -> Result<String, sublet_domain::Error> {
+    DrafterKind::list([text]).map(|_| text.into())
 }

@@ -40,12 +40,12 @@ pub struct MemoryFlags {
     /// Plan as if no more than this were free on the device
     #[arg(long, env = "SUBLET_MEMORY_LIMIT", value_name = "MiB")]
     pub memory_limit: Option<u32>,
-    /// Host memory for conversations that have lost their slot; -1 is no limit [default: 8192]
-    #[arg(long, env = "LLAMA_ARG_CACHE_RAM", value_name = "MiB", value_parser = limit)]
-    pub cache_ram: Option<Auto<u32>>,
-    /// The most checkpoints of a recurrent state, for each conversation [default: 8]
-    #[arg(long, alias = "swa-checkpoints", env = "LLAMA_ARG_CTX_CHECKPOINTS", value_name = "N")]
-    pub ctx_checkpoints: Option<usize>,
+    /// Host memory for conversations that have lost their slot; -1 is no limit
+    #[arg(long, env = "LLAMA_ARG_CACHE_RAM", value_name = "MiB", default_value = "8192", value_parser = limit)]
+    pub cache_ram: Auto<u32>,
+    /// The most checkpoints of a recurrent state, for each conversation
+    #[arg(long, alias = "swa-checkpoints", env = "LLAMA_ARG_CTX_CHECKPOINTS", value_name = "N", default_value = "8")]
+    pub ctx_checkpoints: usize,
 }
 
 impl MemoryFlags {

@@ -76,7 +76,7 @@ impl Plan {
         let freedom = Freedom {
             modes,
             encoder_may_leave: may_move && flags.vision.mmproj_mode == MmprojMode::Auto,
-            movable_layers: if may_move && !flags.compute.places_weights() { planner.layers() } else { 0 },
+            movable_layers: if may_move && !flags.compute.places_weights() { planner.expert_layers() } else { 0 },
         };
         let fixed = Fixed {
             encoder: encoder.filter(|_| settings.has_own_encoder()),

@@ -28,8 +28,7 @@ use crate::signals::StopSignals;
 /// On an early return the children are dropped, which kills them.
 pub async fn run(settings: &Settings, words: &[OsString]) -> Result<(), Error> {
     let mut signals = StopSignals::listen()?;
-    let supervisor =
-        Supervisor { settings, words, news: news::at_start(), wants_sleep: watch::Sender::default() };
+    let supervisor = Supervisor { settings, words, news: news::at_start(), wants_sleep: watch::Sender::default() };
     let (stop, drained) = (CancellationToken::new(), CancellationToken::new());
     let gateway_is_up = CancellationToken::new();
 
@@ -115,16 +114,9 @@ impl Supervisor<'_> {
         was_healthy: &CancellationToken,
         stop: &CancellationToken,
     ) -> Result<(), Error> {
-        Keeper {
-            role,
-            settings: self.settings,
-            was_healthy,
-            stop,
-            news: &self.news,
-            wants_sleep: &self.wants_sleep,
-        }
-        .run(self.command(role, plan)?)
-        .await
+        Keeper { role, settings: self.settings, was_healthy, stop, news: &self.news, wants_sleep: &self.wants_sleep }
+            .run(self.command(role, plan)?)
+            .await
     }
 
     fn command(&self, role: Role, plan: Option<&Plan>) -> Result<tokio::process::Command, Error> {

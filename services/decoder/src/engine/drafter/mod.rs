@@ -30,8 +30,8 @@ pub trait Drafter {
     /// Guesses the `depth` tokens that follow each task's last, or fewer. With a depth of zero it only keeps up.
     fn draft(&mut self, lessor: &mut Lessor, tasks: &[(usize, &Task)], depth: usize) -> Result<Vec<Vec<Token>>, Error>;
 
-    /// Whether it would guess anything for the task now.
-    fn has_guess(&self, _slot: usize, _task: &Task) -> bool {
+    /// Whether it would guess anything for the task now. It is asked before each draft that has a depth.
+    fn has_guess(&mut self, _slot: usize, _task: &Task) -> bool {
         true
     }
 

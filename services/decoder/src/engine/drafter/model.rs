@@ -98,10 +98,6 @@ impl DraftModel {
         }
         drafts.iter().try_for_each(|(slot, start, _)| self.context.cut(*slot, *start).map_err(internal))
     }
-
-    fn is_irreversible(&self) -> bool {
-        self.context.model().is_recurrent() || self.context.model().has_sliding_window()
-    }
 }
 
 impl Drafter for DraftModel {
@@ -109,7 +105,7 @@ impl Drafter for DraftModel {
         DrafterKind::Model
     }
 
-    fn has_guess(&self, slot: usize, task: &Task) -> bool {
+    fn has_guess(&mut self, slot: usize, task: &Task) -> bool {
         task.sequence.len() - self.written[slot] <= self.max_rows
     }
 
@@ -159,7 +155,7 @@ impl Drafter for DraftModel {
         }
         match checkpoint.filter(|saved| saved.cache.is_some()) {
             Some(saved) => self.restore(slot, saved)?,
-            None => self.written[slot] = if self.is_irreversible() { 0 } else { length },
+            None => self.written[slot] = if self.context.model().is_irreversible() { 0 } else { length },
         }
         self.context.cut(slot, position(sequence, self.written[slot])).map_err(internal)
     }
@@ -170,7 +166,7 @@ impl Drafter for DraftModel {
     }
 
     fn save(&mut self, slot: usize, extent: Extent) -> Result<Saved, Error> {
-        let needed = extent == Extent::Whole || self.is_irreversible();
+        let needed = extent == Extent::Whole || self.context.model().is_irreversible();
         let cache = needed.then(|| self.context.snapshot(slot, extent)).transpose().map_err(internal)?;
         Ok(Saved { cache, written: self.written[slot], hidden: Vec::new() })
     }

@@ -1,5 +1,7 @@
 //! Drafting by look-up: where the conversation has held its last tokens before, it is likely to go on as it did there.
 
+use std::collections::HashMap;
+
 use sublet_domain::{DrafterKind, Error, Token};
 
 use super::Drafter;
@@ -12,10 +14,16 @@ const LONGEST_MATCH: usize = 32;
 /// It keeps no index: a search reads four bytes for each cell, where the model's attention reads thousands.
 pub struct Ngram {
     /// The fewest tokens that must match.
-    pub size: usize,
+    size: usize,
+    /// Where each slot's guess for this round starts.
+    starts: HashMap<usize, Option<usize>>,
 }
 
 impl Ngram {
+    pub fn new(size: usize) -> Self {
+        Self { size, starts: HashMap::new() }
+    }
+
     /// The cell after the longest earlier match of the last tokens, and the latest of equals.
     fn continuation(&self, tokens: &[Token]) -> Option<usize> {
         let (&last, enough) = (tokens.last()?, self.size.max(LONGEST_MATCH));
@@ -32,13 +40,12 @@ impl Ngram {
         }
         best
     }
+}
 
-    /// A match close to the end is a repetition, which goes on repeating.
-    fn guess(&self, tokens: &[Token], depth: usize) -> Vec<Token> {
-        let start = if depth == 0 { None } else { self.continuation(tokens) };
-        let following = start.map_or(&[][..], |start| &tokens[start..]);
-        following.iter().copied().cycle().take(depth).take_while(|&token| is_text(token)).collect()
-    }
+/// A match close to the end is a repetition, which goes on repeating.
+fn follow(tokens: &[Token], start: Option<usize>, depth: usize) -> Vec<Token> {
+    let following = start.map_or(&[][..], |start| &tokens[start..]);
+    following.iter().copied().cycle().take(depth).take_while(|&token| is_text(token)).collect()
 }
 
 fn is_text(token: Token) -> bool {
@@ -51,11 +58,15 @@ impl Drafter for Ngram {
     }
 
     fn draft(&mut self, _: &mut Lessor, tasks: &[(usize, &Task)], depth: usize) -> Result<Vec<Vec<Token>>, Error> {
-        Ok(tasks.iter().map(|(_, task)| self.guess(task.sequence.tokens(), depth)).collect())
+        let guess =
+            |(slot, task): &(_, &Task)| follow(task.sequence.tokens(), self.starts.remove(slot).flatten(), depth);
+        Ok(tasks.iter().map(guess).collect())
     }
 
-    fn has_guess(&self, _: usize, task: &Task) -> bool {
-        self.continuation(task.sequence.tokens()).is_some()
+    fn has_guess(&mut self, slot: usize, task: &Task) -> bool {
+        let start = self.continuation(task.sequence.tokens());
+        self.starts.insert(slot, start);
+        start.is_some()
     }
 }
 
@@ -65,7 +76,7 @@ mod tests {
 
     fn guess(size: usize, tokens: &[i32], depth: usize) -> Vec<i32> {
         let tokens: Vec<_> = tokens.iter().copied().map(Token).collect();
-        Ngram { size }.guess(&tokens, depth).into_iter().map(|token| token.0).collect()
+        follow(&tokens, Ngram::new(size).continuation(&tokens), depth).into_iter().map(|token| token.0).collect()
     }
 
     #[test]
