@@ -123,22 +123,32 @@ def test_another_service_is_replaced_with_no_model_reload(start, name, fault):
     assert "lease_in_ms" in server.chat([user(pictures.noise(3))]).timings
 
 
-def test_health_waits_until_the_launcher_would_restart_a_service(small_flags):
-    server = Server(*small_flags)
-    try:
+@pytest.fixture
+def unwatched(small_flags):
+    """A server whose launcher was frozen before it saw the services become ready."""
+
+    def attempt():
+        server = Server(*small_flags)
         server.pid("decoder"), server.pid("encoder")
-        # The services go on loading, and the launcher cannot see them become ready.
-        server.process.send_signal(signal.SIGSTOP)
-        assert "all services are ready" not in server.log
-        wait_until(lambda: server.health() and server.try_chat([user(pictures.noise(1))]).ok, "the services answer")
-        assert (server.health(), grpc_health(server)) == (503, "NOT_SERVING")
-        server.process.send_signal(signal.SIGCONT)
-        server.wait_healthy()
-        (decoder := server.services()["decoder"]).kill()
-        wait_for_successor(server, "decoder", decoder)
-    finally:
+        (launcher := psutil.Process(server.process.pid)).suspend()
+        wait_until(lambda: launcher.status() == psutil.STATUS_STOPPED, "the launcher is frozen")
+        return stop(server) if "all services are ready" in server.log else server
+
+    def stop(server):
         server.process.send_signal(signal.SIGCONT)
         server.stop()
+
+    yield (server := wait_until(attempt, "the launcher is frozen in time"))
+    stop(server)
+
+
+def test_health_waits_until_the_launcher_would_restart_a_service(unwatched):
+    wait_until(lambda: unwatched.health() and unwatched.try_chat([user(pictures.noise(1))]).ok, "the services answer")
+    assert (unwatched.health(), grpc_health(unwatched)) == (503, "NOT_SERVING")
+    unwatched.process.send_signal(signal.SIGCONT)
+    unwatched.wait_healthy()
+    (decoder := unwatched.services()["decoder"]).kill()
+    wait_for_successor(unwatched, "decoder", decoder)
 
 
 def test_restarts_slow_down_and_keep_the_planned_sizes(start):
