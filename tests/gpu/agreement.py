@@ -11,7 +11,7 @@ from statistics import fmean
 
 import numpy as np
 
-from gpu.rig import POISON, Rig
+from gpu.rig import LEASE, POISON, Rig
 from gpu.servers import Json, Server, letters, new_picture, text
 
 Scored = list[tuple[str, float]]
@@ -45,7 +45,7 @@ def decoder(rig: Rig) -> Json:
     """On the small model, whose output depends on its context. The last figure shows what a wrong state looks like."""
     contents: list[str | list[Json]] = [letters(20), [new_picture(512), text(letters(30))], letters(700), letters(3000)]
     small = replace(rig, models=rig.models / "small")
-    sizes = "-c 16384 --image-max-tokens 256"
+    sizes = f"{LEASE} -c 16384 --image-max-tokens 256"
     flags = f"{sizes} --spec-draft-n-min 3 --spec-draft-n-max 3"
     starting = [
         small.sublet(flags, env=POISON),

@@ -15,12 +15,12 @@ from dataclasses import replace
 
 from gpu import card
 from gpu.agreement import Scored, distance, scored
-from gpu.rig import POISON, Rig
+from gpu.rig import LEASE, POISON, Rig
 from gpu.servers import Json, Server, letters, new_picture, text
 
 LEASES, KILLS, SERVERS = 1000, 20, 4
 ENV = POISON | {"SUBLET_LOG": "info,sublet_encoder=debug"}
-FLAGS = "-c 16384 -np 4 --spec-draft-n-min 3 --spec-draft-n-max 3 --image-cache 0"
+FLAGS = f"{LEASE} -c 16384 -np 4 --spec-draft-n-min 3 --spec-draft-n-max 3 --image-cache 0"
 HOLDING, RELEASED = "holding the arena", "released the arena"
 
 

@@ -17,6 +17,8 @@ PEER_FLAGS = (
     "-c 262144 -ctk q4_0 -ctv q4_0 -fa on -ngl 99 --fit off --spec-type draft-mtp --spec-draft-n-max 3"
     " -ctkd q4_0 -ctvd q4_0"
 )
+# With 80 GB free the plan would keep the encoder resident, and there would be no lease to measure.
+LEASE = "--mmproj-mode lease"
 POISON = {"SUBLET_POISON_ARENA": "1"}
 
 

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from statistics import median
 from threading import Thread
 
-from gpu.rig import SUBLET_FLAGS, Rig
+from gpu.rig import LEASE, SUBLET_FLAGS, Rig
 from gpu.servers import Json, letters, new_picture, text
 from models.shaped import DRAFT_DIMS, set_draft_dims
 
@@ -37,7 +37,7 @@ def after_pictures(rig: Rig) -> Json:
 
 def against_peer(rig: Rig, measures: str, sublet_flags: str, peer_flags: str) -> Json:
     """Against llama-server sampling on the device, at each of its micro-batches."""
-    starting = [rig.sublet(f"{SAME_CACHE} {sublet_flags}")]
+    starting = [rig.sublet(f"{SAME_CACHE} {LEASE} {sublet_flags}")]
     starting += [rig.peer(f"{peer_flags} -bs -ub {rows}") for rows in rig.peer_micro_batches]
     with ExitStack() as stack:
         sublet, first, *others = [stack.enter_context(each) for each in starting]
@@ -60,10 +60,13 @@ def gaps(rig: Rig) -> Json:
 
 
 class Collector(BaseHTTPRequestHandler):
-    """Takes spans, and drops them."""
+    """Takes spans, and counts those of decoding."""
+
+    decodes = 0
 
     def do_POST(self) -> None:
-        self.rfile.read(int(self.headers["content-length"]))
+        # A span's name is field 5 of its message.
+        Collector.decodes += self.rfile.read(int(self.headers["content-length"])).count(b"\x2a\x06decode")
         self.send_response(200)
         self.send_header("content-length", "0")
         self.end_headers()
@@ -77,9 +80,11 @@ def tracing(rig: Rig) -> Json:
         starting = [rig.sublet(f"{SAME_CACHE} -np 1", vision=False, env=env) for env in (traced, None)]
         with ExitStack() as stack:
             stack.callback(collector.shutdown)
-            return rig.bench(
-                [stack.enter_context(each) for each in starting], "--only decode-greedy --tokens 300 --runs 9"
-            )
+            servers = [stack.enter_context(each) for each in starting]
+            report = rig.bench(servers, "--only decode-greedy --tokens 300 --runs 9")
+    if not Collector.decodes:
+        raise RuntimeError("no span of decoding was exported")
+    return report | {"decode_spans": Collector.decodes}
 
 
 def draft_quality(rig: Rig) -> Json:
