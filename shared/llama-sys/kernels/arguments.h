@@ -6,7 +6,9 @@ struct Matrix {
     long long row_bytes;
     int type;
 };
-enum { TYPE_F32 = 0, TYPE_F16 = 1, TYPE_Q8_0 = 8, TYPE_BF16 = 30 };  // ggml's numbers
+// ggml's numbers.
+enum { TYPE_F32 = 0, TYPE_F16 = 1, TYPE_Q8_0 = 8, TYPE_BF16 = 30 };
+enum { TYPE_Q3_K = 11, TYPE_Q4_K = 12, TYPE_Q5_K = 13, TYPE_Q6_K = 14, TYPE_IQ3_XXS = 18, TYPE_IQ4_XS = 23 };
 
 // A block of a small product makes this many results for this many tokens.
 enum { PRODUCT_ROWS = 4, PRODUCT_TOKENS = 4, PRODUCT_THREADS = 256 };
@@ -33,6 +35,27 @@ struct ExpertDown {
     const float * routed, * residual;  // [tokens][rows]
     float * output;                    // [tokens][rows]
     int width, rows, tokens;
+};
+
+// What the codes of IQ3_XXS and IQ4_XS stand for, four values to a word.
+struct Codebooks {
+    unsigned iq3[256], iq4[4];
+};
+
+// A block of a routed product holds a tile of weights: the same few rows of each matrix that it needs.
+enum { ROUTED_THREADS = 256, TILE_BYTES = 36864, MOST_TILE_ROWS = 16, MOST_COLUMNS = 8192 };
+
+// Either half of the experts that a router has chosen.
+struct Routed {
+    Matrix weights;       // of the first expert
+    const char * gates;   // first half only; laid out as the weights
+    long long expert_bytes;
+    const int * chosen;   // [tokens][chosen_stride], of which the first `used` count
+    const float * shares; // second half only: [tokens][used]
+    const float * input;  // first half [tokens][width], second [tokens][used][width]
+    float * output;       // first half [tokens][used][rows], second [tokens][rows]
+    int width, rows, tile_rows, used, chosen_stride;
+    Codebooks codebooks;
 };
 
 // A gated delta net has heads of this size, and convolves over this many tokens.

@@ -58,7 +58,7 @@ void Fusion::apply(ggml_context * context, ggml_cgraph * graph, ggml_backend_sch
     // From the end, so that a large group is found before a part of it is.
     std::for_each(tensors.rbegin(), tensors.rend(), [&](ggml_tensor * node) {
         if (!(node->flags & GGML_TENSOR_FLAG_COMPUTE) || node->view_src || ggml_is_empty(node)) return;
-        for (const auto fuse : {fuse_delta_net, fuse_shared_expert, fuse_small_product, fuse_shortlist}) {
+        for (const auto fuse : {fuse_delta_net, fuse_routed_experts, fuse_shared_expert, fuse_small_product, fuse_shortlist}) {
             if (fuse(*this, node)) return;
         }
     });

@@ -35,6 +35,7 @@ private:
 
 // Each tries the group that ends in `node`, and says whether it has replaced it.
 bool fuse_delta_net(Fusion & fusion, ggml_tensor * node);
+bool fuse_routed_experts(Fusion & fusion, ggml_tensor * node);
 bool fuse_shared_expert(Fusion & fusion, ggml_tensor * node);
 bool fuse_small_product(Fusion & fusion, ggml_tensor * node);
 

@@ -1,0 +1,85 @@
+"""The kernels for routed experts, run on the CPU, against gguf's own reading of each format."""
+
+import ctypes
+import subprocess
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Q
+from gguf import quants
+
+from harness.cache import ROOT
+from models.shaped import ROUTED_FORMATS, quantized
+
+KERNELS = ROOT / "shared/llama-sys/kernels"
+SOURCES = [KERNELS / "arguments.h", ROOT / "tests/harness/cuda_on_cpu.hpp"]
+SOURCES += [KERNELS / name for name in ("prelude.cu", "formats.cu", "routed.cu")]
+ENTRY = """
+extern "C" void run(const char * weights, const char * gates, const int * chosen, const float * shares,
+                    const float * input, float * output, const Codebooks * books, const int * sizes) {
+    const auto [type, row_bytes, width, rows, tile_rows, used, stride, tokens] = *(const int (*)[8]) sizes;
+    const Routed a{{weights, row_bytes, type}, gates, rows * row_bytes, chosen, shares, input, output,
+                   width, rows, tile_rows, used, stride, *books};
+    launch(gates ? routed_up : routed_down, gates ? tokens * used : tokens, rows / tile_rows, ROUTED_THREADS, a);
+}
+"""
+EXPERTS, TOKENS, ROWS = 9, 2, 32
+# Rounding the inputs to 8 bits gives about 0.005 in each product.
+TOLERANCE = 0.015
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    library = tmp_path_factory.mktemp("kernels") / "routed.so"
+    source = "".join(f'#include "{path}"\n' for path in SOURCES) + ENTRY
+    command = ["g++", "-std=c++20", "-O1", "-fno-strict-aliasing", "-shared", "-fPIC", "-xc++", "-", "-o", library]
+    subprocess.run(command, input=source, text=True, check=True)
+    quants.IQ3_XXS.init_grid()
+    books = np.concatenate([quants.IQ3_XXS.grid.ravel(), quants.IQ4_NL.kvalues]).astype(np.int8)
+
+    def run(kind, weights, gates, chosen, used, shares, inputs, tile_rows):
+        output = np.full((TOKENS, ROWS) if gates is None else (TOKENS, used, ROWS), np.nan, np.float32)
+        sizes = np.array([kind, weights.shape[-1], inputs.shape[-1], ROWS, tile_rows, used, EXPERTS, TOKENS], np.int32)
+        arrays = [weights, gates, chosen, shares, inputs, output, books, sizes]
+        ctypes.CDLL(library).run(*(None if each is None else each.ctypes for each in arrays))
+        return output
+
+    return run
+
+
+def drawn(kind, width):
+    """Experts in the format, and as floats."""
+    packed = quantized(kind, (EXPERTS, ROWS, width), unique=True)
+    return packed, quants.dequantize(packed, kind).astype(np.float64)
+
+
+def routing(rng):
+    return np.array([rng.permutation(EXPERTS) for _ in range(TOKENS)], np.int32)
+
+
+def error(result, expected):
+    return np.linalg.norm(result - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("width", "tile_rows"), [(256, 16), (2048, 8), (2304, 8)])
+@pytest.mark.parametrize("kind", ROUTED_FORMATS, ids=lambda kind: kind.name)
+def test_the_first_half_gives_each_chosen_experts_activations(run, kind, width, tile_rows):
+    rng, used = np.random.default_rng(width), 2
+    (ups, up), (gates, gate), chosen = drawn(kind, width), drawn(kind, width), routing(rng)
+    inputs = rng.standard_normal((TOKENS, width), np.float32)
+    inputs[0, 32:64] = 0
+    gated, raised = (np.einsum("terw,tw->ter", each[chosen[:, :used]], inputs) for each in (gate, up))
+    result = run(kind, ups, gates, chosen, used, None, inputs, tile_rows)
+    assert error(result, gated / (1 + np.exp(-gated)) * raised) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("kind", "used", "width", "tile_rows"),
+    [(kind, 8, 512, 8) for kind in ROUTED_FORMATS] + [(Q.IQ4_XS, 8, 512, 16), (Q.Q3_K, 9, 768, 8), (Q.Q3_K, 6, 768, 8)],
+)
+def test_the_second_half_sums_the_chosen_experts_by_their_shares(run, kind, used, width, tile_rows):
+    rng = np.random.default_rng(used)
+    (downs, down), chosen = drawn(kind, width), routing(rng)
+    inputs, shares = rng.standard_normal((TOKENS, used, width), np.float32), rng.random((TOKENS, used), np.float32)
+    result = run(kind, downs, None, chosen, used, shares, inputs, tile_rows)
+    assert error(result, np.einsum("terw,tew,te->tr", down[chosen[:, :used]], inputs, shares)) < TOLERANCE
