@@ -79,8 +79,8 @@ def embeddings_of(rig: Rig, models: Path, width: int, height: int) -> Json:
 
 
 def embeddings(rig: Rig) -> Json:
-    """At a size that leaves the last tiles of queries and keys partly empty."""
-    return embeddings_of(rig, rig.models, 480, 352)
+    """At a size that cuts products into slices, and leaves the last tiles of queries and keys partly empty."""
+    return embeddings_of(rig, rig.models, 1120, 992)
 
 
 def real_embeddings(rig: Rig) -> Json:

@@ -29,7 +29,9 @@ def profile(rig: Rig) -> Json:
     with tempfile.TemporaryDirectory() as folder:
         env = {"KERNEL_TRACE": folder, "CUDA_INJECTION64_PATH": str(rig.sublet_path.with_name("kernel_trace.so"))}
         with rig.sublet(f"{SUBLET_FLAGS} {FIXED_DEPTH}", env=env) as server, ThreadPoolExecutor(4) as pool:
-            server.chat([new_picture(1024), text(letters(20))], 16)
+            # The first use of a size grows the buffers.
+            for side in (2048, 1024):
+                server.chat([new_picture(side), text(letters(20))], 16)
             timed("one round", lambda: server.chat(letters(20), 200), by_round=True)
             prompt = letters(8192)
             timed("8K prompt", lambda: server.chat(prompt, 1))

@@ -6,6 +6,7 @@
 
 #include "executor.hpp"
 #include "ggml-backend-impl.h"
+#include "slices.hpp"
 #include "stream.hpp"
 
 namespace sublet {
@@ -13,6 +14,7 @@ namespace {
 
 std::mutex lock;
 std::unordered_map<ggml_backend_dev_t, decltype(ggml_backend_device_i::init_backend)> stock_inits;
+std::unordered_map<ggml_backend_t, Compute> whole_computes;
 
 thread_local std::vector<ggml_backend_t> * collecting = nullptr;
 thread_local Rehearsal seen;
@@ -42,17 +44,16 @@ void hook(ggml_backend_dev_t device) {
     if (stock_inits.emplace(device, device->iface.init_backend).second) device->iface.init_backend = init_backend;
 }
 
-// What CUDA borrows from its pool for a product. cuBLAS wants both inputs in the weights' 16-bit type, and writes
-// f16 products as f16 first; quantised weights take a smaller copy of the input.
-size_t borrowed_for(const ggml_tensor * node) {
-    if (node->op != GGML_OP_MUL_MAT) return 0;
-    const ggml_tensor * weights = node->src[0];
-    const ggml_tensor * input = node->src[1];
-    if (weights->type == GGML_TYPE_F32) return input->type == GGML_TYPE_F32 ? 0 : ggml_nelements(input) * sizeof(float);
-    size_t halves = input->type == weights->type ? 0 : ggml_nelements(input);
-    if (weights->type != GGML_TYPE_BF16) halves += ggml_nelements(node);
-    if (ggml_is_quantized(weights->type)) halves += ggml_nelements(weights);
-    return halves * sizeof(ggml_fp16_t);
+void slice_products(ggml_backend_t backend) {
+    if (ggml_backend_dev_type(backend->device) == GGML_BACKEND_DEVICE_TYPE_CPU) return;
+    std::lock_guard held(lock);
+    whole_computes[backend] = backend->iface.graph_compute;
+    backend->iface.graph_compute = [](ggml_backend_t backend, ggml_cgraph * graph) {
+        std::unique_lock held(lock);
+        const Compute whole = whole_computes.at(backend);
+        held.unlock();
+        return compute_in_slices(backend, graph, whole);
+    };
 }
 
 ggml_status only_measure(ggml_backend_t backend, ggml_cgraph * graph) {
@@ -73,7 +74,10 @@ void ProjectorBackends::collect(ggml_backend_dev_t device, const std::function<v
     collecting = &backends;
     OnExit stop{[] { collecting = nullptr; }};
     load();
-    for (const auto backend : backends) install_executor(backend);
+    for (const auto backend : backends) {
+        install_executor(backend);
+        slice_products(backend);
+    }
 }
 
 Rehearsal ProjectorBackends::rehearse(const std::function<void()> & encode) {
