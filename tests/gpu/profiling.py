@@ -44,6 +44,8 @@ def profile(rig: Rig) -> Json:
             timed("one round at 64K", lambda: server.chat(deep, 100), by_round=True)
             time.sleep(2.5)
         trace = kernel_summary.read(Path(folder))
+    if not trace:
+        raise RuntimeError("no kernel was traced")
     (rig.out / "profile.txt").write_text("\n\n".join(kernel_summary.summary(trace, *each) for each in stretches))
     with lzma.open(rig.out / "kernels.xz", "wt", preset=1) as raw:
         for name, start, end, _ in stretches:

@@ -58,12 +58,11 @@ impl Context {
         let _ = data.advise(Advice::HugePage);
         let mut staged = self.staging.as_ref().and_then(|staging| staging.take(size));
         let first_stop = staged.as_mut().map_or(&mut data[..], |staged| staged.bytes());
-        // SAFETY: both have `size` bytes.
-        let written = unsafe {
-            let destination = first_stop.as_mut_ptr();
-            sys::llama_state_seq_get_data_ext(self.raw.as_ptr(), destination, size, sequence as i32, extent.flags())
+        // SAFETY: both have `size` bytes, and every pass has ended before it returned.
+        let taken = unsafe {
+            sys::sublet_snapshot_take(self.raw.as_ptr(), sequence as i32, extent.flags(), first_stop.as_mut_ptr(), size)
         };
-        if written == 0 {
+        if !taken {
             return Err(Error::shim(STEP));
         }
         let snapshot = Snapshot { data: Arc::default(), size: Bytes::of(size), extent };
@@ -88,17 +87,11 @@ impl Context {
 
     /// Puts a snapshot of any sequence of this context into `sequence`. After a failure that must be cleared.
     pub fn restore(&mut self, sequence: usize, snapshot: &Snapshot) -> Result<()> {
-        let (data, extent) = (snapshot.data.wait(), snapshot.extent);
-        // SAFETY: llama.cpp reads at most `data.len()` bytes, checks them, and catches its own exceptions.
-        let read = unsafe {
-            sys::llama_state_seq_set_data_ext(
-                self.raw.as_ptr(),
-                data.as_ptr(),
-                data.len(),
-                sequence as i32,
-                extent.flags(),
-            )
+        let (data, flags) = (snapshot.data.wait(), snapshot.extent.flags());
+        // SAFETY: the shim reads at most `data.len()` bytes, and every pass has ended before it returned.
+        let restored = unsafe {
+            sys::sublet_snapshot_restore(self.raw.as_ptr(), sequence as i32, flags, data.as_ptr(), data.len())
         };
-        if read == 0 { Err(Error::shim("cannot restore the cache from host memory")) } else { Ok(()) }
+        restored.then_some(()).ok_or_else(|| Error::shim("cannot restore the cache from host memory"))
     }
 }
