@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import Reply, differs, pictures, same_result, user
+from harness import Reply, differs, models, pictures, same_result, user
 
 # A fixed depth: left to itself, the engine drafts only while that pays on this machine.
 DRAFTING = ("--spec-draft-n-min", "3", "--spec-draft-n-max", "3", "-ub", "128")
@@ -59,6 +59,20 @@ def test_every_token_has_the_main_models_logprobs_with_drafts_on_and_off(draftin
     assert reference.drafted == 0
     assert [len(token["top_logprobs"]) for token in drafted.logprobs] == [3] * 40
     assert same_result(drafted, reference)
+
+
+@pytest.mark.parametrize("model", [models.tiny, lambda: models.family("mimo")], ids=["hybrid", "attention only"])
+def test_a_long_pass_attends_as_short_ones_do(serve, model):
+    """Sublet fills the attention mask of 64 rows or more itself, and llama.cpp that of fewer."""
+    vision = model().mmproj.exists()
+    flags = (*(model().flags if vision else ("-m", model().model)), "-c", "4096", "-np", "2", "-t", "1", "-fa", "off")
+    parts = ["Look. " * 20, *([pictures.noise(4, (512, 256))] if vision else []), "What do you see? " * 12]
+    replies = []
+    for rows in (160, 48):
+        server = serve(*flags, "--spec-type", "none", "-ub", rows)
+        server.chat("Another conversation, whose cells lie first.", id_slot=0)
+        replies.append(server.chat([user(*parts)], id_slot=1, **COLD))
+    assert same_result(*replies, noise=0.001)
 
 
 def test_a_stream_carries_the_same_reply(drafting):

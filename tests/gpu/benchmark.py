@@ -25,7 +25,6 @@ PARTS: dict[str, Callable[[Rig], Json]] = {
     "after-pictures": speed.after_pictures,
     "one-client": speed.one_client,
     "four-clients": speed.four_clients,
-    "gaps": speed.gaps,
     "leases": faults.leases,
     "kills": faults.kills,
     "draft-quality": speed.draft_quality,

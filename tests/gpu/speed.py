@@ -52,11 +52,7 @@ def one_client(rig: Rig) -> Json:
 
 
 def four_clients(rig: Rig) -> Json:
-    return against_peer(rig, "clients,picture-1024", "-np 4", "-np 4 -kvu")
-
-
-def gaps(rig: Rig) -> Json:
-    return against_peer(rig, "gap", "-np 4", "-np 4 -kvu")
+    return against_peer(rig, "clients,picture-1024,gap", "-np 4", "-np 4 -kvu")
 
 
 class Collector(BaseHTTPRequestHandler):
@@ -81,7 +77,7 @@ def tracing(rig: Rig) -> Json:
         with ExitStack() as stack:
             stack.callback(collector.shutdown)
             servers = [stack.enter_context(each) for each in starting]
-            report = rig.bench(servers, "--only decode-greedy --tokens 300 --runs 9")
+            report = rig.bench(servers, "--only decode-greedy --tokens 300 --runs 15")
     if not Collector.decodes:
         raise RuntimeError("no span of decoding was exported")
     return report | {"decode_spans": Collector.decodes}
@@ -95,7 +91,7 @@ def draft_quality(rig: Rig) -> Json:
             set_draft_dims(rig.models / "model.gguf", dims)
             with rig.sublet(f"{SAME_CACHE} -np 1", vision=False) as server:
                 results[f"{dims} dimensions"] = rig.bench(
-                    [server], "--compare-drafts --only decode-greedy --runs 2 --tokens 400"
+                    [server], "--compare-drafts --only decode-greedy --runs 3 --tokens 600"
                 )
             print(dims, "dimensions:", json.dumps(results[f"{dims} dimensions"]["measures"]), flush=True)
     finally:

@@ -40,7 +40,7 @@ def modes(rig: Rig) -> Json:
 def small_cards(rig: Rig) -> Json:
     """Each server places the experts itself. They take turns, since each needs all the room."""
     results: Json = {}
-    measures = "--only decode-greedy,prompt,picture-1024 --runs 2 --tokens 200"
+    measures = "--only decode-greedy,prompt,picture-1024 --runs 2 --tokens 200 --prompt-tokens 2048"
     for free in SMALL_CARDS:
         with card.only_free(free):
             meter = card.Meter()
@@ -50,6 +50,7 @@ def small_cards(rig: Rig) -> Json:
             with rig.fitting_peer(f"{CACHE} -c 32768 --spec-type draft-mtp -ctkd q4_0 -ctvd q4_0 -bs") as server:
                 theirs = {"bench": rig.bench([server], measures), "peak_mib": meter.peak}
         results[f"{free} MiB free"] = {"sublet": ours, "peer": theirs}
+        print(free, "MiB free:", ours["plan"], "peaks", ours["peak_mib"], theirs["peak_mib"], flush=True)
     return results
 
 

@@ -12,7 +12,7 @@ namespace sublet {
 namespace {
 
 // Each token's experts are multiplied apart. Beyond this, enough tokens share one for ggml's way to pay.
-constexpr int64_t MOST_TOKENS = 32;
+constexpr int64_t MOST_TOKENS = 48;
 
 constexpr int FORMATS[] = {TYPE_Q3_K, TYPE_Q4_K, TYPE_Q5_K, TYPE_Q6_K, TYPE_IQ3_XXS, TYPE_IQ4_XS};
 

@@ -7,6 +7,7 @@
 #include "context.h"
 #include "ggml-impl.h"
 #include "llama-model.h"
+#include "mask.hpp"
 
 namespace sublet {
 
@@ -182,7 +183,7 @@ void Lane::start(const llama_ubatch & ubatch, const sublet_pass & pass) {
         if (!hidden_taken && fill_head_input(input.get(), ubatch, pass)) {
             hidden_taken = true;
         } else {
-            input->set_input(&ubatch);
+            fill_input(*input, context, ubatch);
         }
     }
     if (!hidden_taken) {
