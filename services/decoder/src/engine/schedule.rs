@@ -10,6 +10,7 @@ const REPLY_SHARE: f64 = 0.25;
 
 /// Short prompts that arrive together are read one after another for this long, so that their replies start together.
 const UNNOTICED: Duration = Duration::from_millis(60);
+const SHORT_PROMPT: usize = 128;
 
 /// A pass costs about as much as this many more rows. Text shorter than this waits to share the pass of the picture
 /// after it, and a checkpoint that would save less is not worth cutting a pass for.
@@ -65,7 +66,7 @@ impl Turns {
     pub fn record(&mut self, step: &Step, took: Duration, replies_waited: bool) {
         self.stalled = if replies_waited && *step != Step::Decode { self.stalled + took } else { Duration::ZERO };
         self.owed_to_replies = match step {
-            Step::Read(..) if self.stalled < UNNOTICED => Duration::ZERO,
+            Step::Read(_, cells) if cells.len() <= SHORT_PROMPT && self.stalled < UNNOTICED => Duration::ZERO,
             Step::Read(..) | Step::Lend => self.stalled.mul_f64(REPLY_SHARE),
             Step::Decode | Step::Wait => self.owed_to_replies.saturating_sub(took),
         };
@@ -156,6 +157,20 @@ mod tests {
             turns.record(&Step::Decode, 10 * MS, false);
         }
         assert_eq!(turns.next(true, true, vec![]), Step::Lend);
+    }
+
+    #[test]
+    fn running_replies_wait_for_several_short_prompts_but_for_only_one_pass_of_a_long_one() {
+        let passes_in_a_row = |rows| {
+            let mut turns = Turns::default();
+            let is_read = |_: &usize| {
+                let step = turns.next(true, false, vec![(1, 0..rows)]);
+                turns.record(&step, 25 * MS, true);
+                step != Step::Decode
+            };
+            (0..9).take_while(is_read).count()
+        };
+        assert_eq!([40, 512].map(passes_in_a_row), [3, 1]);
     }
 
     #[test]
