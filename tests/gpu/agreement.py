@@ -64,6 +64,24 @@ def decoder(rig: Rig) -> Json:
     }
 
 
+def variants(rig: Rig) -> Json:
+    """Experts in host memory, the other drafters and streamed weights, against the CPU, with the arena poisoned."""
+    contents: list[str | list[Json]] = [letters(20), [new_picture(512), text(letters(30))], letters(700)]
+    small = replace(rig, models=rig.models / "small")
+    common = f"{LEASE} -c 16384 --image-max-tokens 256 -t 2 --spec-draft-n-min 3 --spec-draft-n-max 3"
+    extras = ["--cpu-moe", "--n-cpu-moe 2", "-ot ffn_down_exps=CPU", "--mmproj-mode stream"]
+    extras += [f"--spec-type draft-simple -md {small.models / 'model.gguf'}", "--spec-type draft-mtp,ngram-simple"]
+    starting = [small.sublet(f"{common} {extra}", env=POISON) for extra in ["--device none", *extras]]
+    with ExitStack() as stack:
+        servers = [stack.enter_context(server) for server in starting]
+        cpu, *others = (alone_and_at_once(server, contents) for server in servers)
+        drafted = [server.chat(letters(20), 32)["timings"]["draft_n"] for server in servers[1:]]
+    return {
+        extra: distance(replies, cpu) | {"drafted": count}
+        for extra, replies, count in zip(extras, others, drafted, strict=True)
+    }
+
+
 def embeddings_of(rig: Rig, models: Path, width: int, height: int) -> Json:
     """Needs sublet-llama's example compare_embeddings beside the binary."""
     y, x = np.mgrid[:height, :width]

@@ -20,6 +20,7 @@ PARTS: dict[str, Callable[[Rig], Json]] = {
     "peer-memory": memory.peer_memory,
     "identity": memory.identity,
     "kernels": agreement.decoder,
+    "variants": agreement.variants,
     "embeddings": agreement.embeddings,
     "real-embeddings": agreement.real_embeddings,
     "after-pictures": speed.after_pictures,
