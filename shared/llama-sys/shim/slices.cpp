@@ -20,12 +20,17 @@ size_t borrowed_per_token(const ggml_tensor * node) {
     return ((input->type == weights->type ? 0 : input->ne[0]) + (weights->type == GGML_TYPE_BF16 ? 0 : node->ne[0])) * sizeof(ggml_fp16_t);
 }
 
+size_t most_borrowed(const ggml_tensor * node) {
+    return ggml_is_matrix(node) ? std::max(MOST_BORROWED, borrowed_per_token(node) * TOKEN_STEP) : SIZE_MAX;
+}
+
 // The tokens in a slice, which are all of them if the node is to stay whole.
 int64_t slice_of(const ggml_tensor * node) {
     const int64_t tokens = ggml_nrows(node);
-    if (node->op != GGML_OP_MUL_MAT || !ggml_is_matrix(node)) return tokens;
-    const int64_t slices = (borrowed_per_token(node) * tokens + MOST_BORROWED - 1) / MOST_BORROWED;
-    return slices < 2 ? tokens : std::min(tokens, GGML_PAD((tokens + slices - 1) / slices, TOKEN_STEP));
+    if (node->op != GGML_OP_MUL_MAT || borrowed_per_token(node) * tokens <= most_borrowed(node)) return tokens;
+    const int64_t largest = most_borrowed(node) / borrowed_per_token(node) / TOKEN_STEP * TOKEN_STEP;
+    const int64_t slices = (tokens + largest - 1) / largest;
+    return GGML_PAD((tokens + slices - 1) / slices, TOKEN_STEP);
 }
 
 ggml_tensor rows_of(ggml_tensor matrix, int64_t first, int64_t most) {
@@ -40,7 +45,7 @@ ggml_tensor rows_of(ggml_tensor matrix, int64_t first, int64_t most) {
 size_t borrowed_for(const ggml_tensor * node) {
     if (node->op != GGML_OP_MUL_MAT) return 0;
     const size_t widened = ggml_is_quantized(node->src[0]->type) ? ggml_nelements(node->src[0]) * sizeof(ggml_fp16_t) : 0;
-    return borrowed_per_token(node) * slice_of(node) + widened;
+    return std::min<size_t>(borrowed_per_token(node) * ggml_nrows(node), most_borrowed(node)) + widened;
 }
 
 ggml_status compute_in_slices(ggml_backend_t backend, ggml_cgraph * graph, Compute compute) {

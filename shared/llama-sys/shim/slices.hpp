@@ -6,7 +6,7 @@
 
 namespace sublet {
 
-// What CUDA borrows from its pool for `node`, or for one slice of it.
+// The most that CUDA borrows from its pool for `node`, with this many tokens or fewer.
 size_t borrowed_for(const ggml_tensor * node);
 
 ggml_status compute_in_slices(ggml_backend_t backend, ggml_cgraph * graph, Compute compute);
