@@ -56,12 +56,16 @@ def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     return inherited | {"SUBLET_POISON_ARENA": "1"} | dict(extra or {})
 
 
+def free_port() -> int:
+    """A port left in TIME_WAIT: for a minute Linux gives it to nobody else, but a server may listen on it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
+        port: int = listener.getsockname()[1]
+        return port
+
+
 def free_ports(count: int) -> list[int]:
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
+    return [free_port() for _ in range(count)]
 
 
 def run_sublet(*arguments: object, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
