@@ -10,7 +10,7 @@ import pytest
 
 from harness import Server, pictures, run_sublet, same_result, upstream, user, wait_until
 from harness.cache import ROOT
-from harness.server import binary, environment, free_ports
+from harness.server import binary, environment, free_port_pair, free_ports
 
 QUESTION = [user("What is this?", pictures.card())]
 COLD = {"cache_prompt": False}
@@ -79,11 +79,7 @@ def test_health_is_503_until_the_model_is_loaded(small_flags, tmp_path):
 
 
 def test_grpc_takes_the_next_port_and_variables_yield_to_the_command_line(small):
-    while True:
-        [port] = free_ports(1)
-        with socket.socket() as probe:
-            if port < 65535 and probe.connect_ex(("127.0.0.1", port + 1)) != 0:
-                break
+    port, next_port = free_port_pair()
     variables = {"MODEL": small.model, "PORT": port, "CTX_SIZE": 1024, "N_PARALLEL": 3, "NO_ENDPOINT_SLOTS": 1}
     env = environment({f"LLAMA_ARG_{name}": str(value) for name, value in variables.items()})
     with subprocess.Popen([binary(), "-np", "2"], env=env, stderr=subprocess.PIPE, text=True) as process:
@@ -92,7 +88,7 @@ def test_grpc_takes_the_next_port_and_variables_yield_to_the_command_line(small)
             log += line
             if "all services are ready" in line:
                 process.terminate()
-    assert f"127.0.0.1:{port}, and for gRPC on 127.0.0.1:{port + 1}" in log
+    assert f"127.0.0.1:{port}, and for gRPC on 127.0.0.1:{next_port}" in log
     assert "context 1024, slots 2" in log
 
 

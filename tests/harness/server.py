@@ -56,16 +56,29 @@ def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     return inherited | {"SUBLET_POISON_ARENA": "1"} | dict(extra or {})
 
 
-def free_port() -> int:
-    """A port left in TIME_WAIT: for a minute Linux gives it to nobody else, but a server may listen on it."""
-    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+def reserve_port(port: int = 0) -> int:
+    """Leaves a port in TIME_WAIT: for a minute Linux gives it to nobody else, but a server may listen on it."""
+    with socket.create_server(("127.0.0.1", port)) as listener, socket.create_connection(listener.getsockname()):
         listener.accept()[0].close()
-        port: int = listener.getsockname()[1]
-        return port
+        reserved: int = listener.getsockname()[1]
+        return reserved
 
 
 def free_ports(count: int) -> list[int]:
-    return [free_port() for _ in range(count)]
+    return [reserve_port() for _ in range(count)]
+
+
+def free_port_pair() -> tuple[int, int]:
+    """Two ports in a row. Only binding shows that the second is free: an outgoing connection may hold it."""
+
+    def attempt() -> tuple[int, int] | None:
+        port = reserve_port()
+        try:
+            return port, reserve_port(port + 1)
+        except (OSError, OverflowError):
+            return None
+
+    return wait_until(attempt, "two ports in a row are free")
 
 
 def run_sublet(*arguments: object, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
