@@ -56,6 +56,12 @@ def serve_small(serve: Serve, small_flags: tuple[str, ...]) -> Serve:
 
 
 @pytest.fixture
+def serve_tiny(serve_small: Serve) -> Serve:
+    """`serve_small` with the tiny model's files, for tests of many requests."""
+    return lambda *flags, env=None: serve_small(*models.tiny().flags, *flags, env=env)
+
+
+@pytest.fixture
 def server(serve_small: Serve) -> Server:
     """The small model with the lease and MTP on."""
     return serve_small()

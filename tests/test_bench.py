@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from harness import models
 from harness.server import free_ports, run_sublet
 
 SMALL_SIZES = (
@@ -27,8 +28,8 @@ def first_results(*arguments):
     return {name: measure["results"][0] for name, measure in bench(*arguments)["measures"].items()}
 
 
-def test_every_measure_has_its_runs_and_its_token_counts(serve_small):
-    results = first_results(serve_small("-np", "2", "-c", "16384").url)
+def test_every_measure_has_its_runs_and_its_token_counts(serve_tiny):
+    results = first_results(serve_tiny("-np", "2", "-c", "16384").url)
 
     assert list(results) == [
         *("decode-greedy", "decode-sampled", "clients", "prompt", "picture-64", "picture-96", "seen-picture"),
@@ -54,8 +55,8 @@ def test_every_measure_has_its_runs_and_its_token_counts(serve_small):
     assert each("gap-pictures", "prompt_tokens") >= each("picture-64", "prompt_tokens") + 15 * 4
 
 
-def test_a_refusal_is_shown_with_its_reason_and_the_rest_goes_on(serve, small):
-    blind = serve("-m", small.model, "-c", "1024", "-np", "1", "-t", "1")
+def test_a_refusal_is_shown_with_its_reason_and_the_rest_goes_on(serve):
+    blind = serve("-m", models.tiny().model, "-c", "1024", "-np", "1", "-t", "1")
     flags = ("--only", "prompt,picture-64,deep-greedy", "--prompt-tokens", 2000)
     results = first_results(blind.url, *flags)
 
@@ -66,7 +67,9 @@ def test_a_refusal_is_shown_with_its_reason_and_the_rest_goes_on(serve, small):
     assert f"picture-64, server: refused: {results['picture-64']['reason']}" in table
 
 
-def test_comparing_drafts_turns_them_off_in_the_second_column(server):
+def test_comparing_drafts_turns_them_off_in_the_second_column(serve_tiny):
+    # A fixed depth: left to itself, the engine drafts only while that pays on this machine.
+    server = serve_tiny("--spec-draft-n-min", 3, "--spec-draft-n-max", 3)
     report = bench(server.url, "--compare-drafts", "--only", "decode-greedy")
     on, off = report["measures"]["decode-greedy"]["results"]
 

@@ -26,6 +26,11 @@ STORED_AS = {
 }
 
 
+@pytest.fixture
+def server(serve_tiny):
+    return serve_tiny()
+
+
 def ask(server: Server, *pictures: Image.Image | bytes) -> Reply:
     # With the picture last, the reply depends on it most.
     return server.chat([user(QUESTION, *pictures)], max_tokens=4)
