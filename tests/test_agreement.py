@@ -110,7 +110,8 @@ def test_drafting_is_the_same_after_a_picture_and_after_one_that_failed(drafting
         assert same_result(reply, before, noise=0)
 
 
-def test_fifty_turns_with_a_lease_in_every_second_one_stay_right(drafting, resident):
+def test_fifty_turns_with_a_lease_in_every_second_one_stay_right(serve_tiny):
+    drafting, resident = serve_tiny(*DRAFTING), serve_tiny(*DRAFTING, "--mmproj-mode", "resident")
     messages = []
     for turn in range(50):
         messages.append(user(f"{turn}?", *([pictures.noise(100 + turn, (96, 96))] if turn % 2 else [])))

@@ -64,8 +64,13 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def permissive(serve_small, folder):
-    return serve_small("--media-path", folder, "--media-allow-private-urls")
+def server(serve_tiny):
+    return serve_tiny()
+
+
+@pytest.fixture
+def permissive(serve_tiny, folder):
+    return serve_tiny("--media-path", folder, "--media-allow-private-urls")
 
 
 def showing(url):
