@@ -16,13 +16,6 @@ fn main() -> Result<()> {
     let libraries = cmake.parent().ok_or("llama.cpp's CMake folder has no parent")?;
     let source = source_folder(&libraries.with_file_name("build"))?;
 
-    let mut shim = cc::Build::new();
-    shim.cpp(true).std("c++17").opt_level(2).define("NDEBUG", None).files(shim_files("cpp")?);
-    for folder in INCLUDES {
-        shim.flag("-isystem").flag(source.join(folder));
-    }
-    shim.try_compile("sublet_shim")?;
-
     bindgen::Builder::default()
         .headers(shim_files("h")?.iter().map(|path| path.display().to_string()))
         .clang_args(INCLUDES.map(|folder| format!("-I{}", source.join(folder).display())))
@@ -31,6 +24,18 @@ fn main() -> Result<()> {
         .prepend_enum_name(false)
         .generate()?
         .write_to_file(out.join("bindings.rs"))?;
+
+    // Clippy runs this script again, in a folder of its own, and links nothing.
+    if cfg!(clippy) {
+        return Ok(());
+    }
+
+    let mut shim = cc::Build::new();
+    shim.cpp(true).std("c++17").opt_level(2).define("NDEBUG", None).files(shim_files("cpp")?);
+    for folder in INCLUDES {
+        shim.flag("-isystem").flag(source.join(folder));
+    }
+    shim.try_compile("sublet_shim")?;
 
     // OUT_DIR is <profile>/build/<package>/out.
     let profile = out.ancestors().nth(3).ok_or("OUT_DIR is too shallow")?;
