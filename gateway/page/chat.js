@@ -1,151 +1,245 @@
-// The chat: a client of /v1/chat/completions like any other.
+// The open chat, and what the user can do with it.
 
-import { byId, call, duration, element } from "./page.js";
+import * as attachments from "./attachments.js";
+import { button, byId, offer, onEnter } from "./page.js";
+import { answer } from "./reply.js";
+import { server } from "./server.js";
+import * as store from "./store.js";
+import { viewOf } from "./turns.js";
 
-const [turns, text, attached, error] = ["turns", "text", "attached", "error"].map(byId);
-let history = [];
-/** Cancels the reply under way. */
+/** A reply under way is stored this often. */
+const SAVE_MS = 1000;
+const [text, system, error] = ["text", "system", "error"].map(byId);
+
+const newChat = (system) => ({ id: store.newId(), updated: Date.now(), system, turns: [], draft: { text: "", files: [] } });
+const newReply = (text) => ({ role: "assistant", text, reasoning: "", html: "", rendered: 0 });
+const isBlank = ({ turns, draft }) => !turns.length && !draft.text && !draft.files.length;
+
+let chat = newChat("");
+let views = new Map();
+/** The reply under way, and the controller that stops it. */
 let running = null;
+/** Settles when the files that are being read have been attached or refused. */
+let attaching = Promise.resolve();
+/** When this tab stored the chat, or 0 if another tab has done so since. */
+let saved = 0;
 
 function complain(message) {
   error.textContent = message;
   error.hidden = !message;
 }
 
-function picture(url) {
-  return Object.assign(new Image(), { src: url, alt: "A picture" });
+const storeFailed = (failure) => complain(`The browser cannot keep this chat: ${failure?.message || failure?.name}`);
+
+function save() {
+  saved = Date.now();
+  return (isBlank(chat) && !chat.system ? store.remove(chat.id) : store.save(chat)).catch(storeFailed);
 }
 
-function attach(url) {
-  const button = Object.assign(element("button", "", picture(url)), { type: "button", title: "Remove" });
-  button.addEventListener("click", () => button.remove());
-  attached.append(button);
+async function showChats() {
+  const stored = await store.list().catch(() => []);
+  const title = ({ turns, draft }) => (turns[0] ?? draft).text.trim().slice(0, 60) || (turns[0] ? "Files" : "Untitled");
+  const chats = [chat, ...stored.filter(({ id }) => id !== chat.id)].sort((a, b) => b.updated - a.updated);
+  offer(byId("chats"), chats.map((chat) => [chat.id, title(chat)]), chat.id);
 }
 
-async function attachFiles(files) {
-  for (const file of [...files]) {
-    const reader = new FileReader();
-    reader.readAsDataURL(file);
-    await new Promise((done) => reader.addEventListener("loadend", done));
-    if (reader.error) complain(`${file.name} cannot be read: ${reader.error.message}`);
-    else attach(reader.result);
-  }
+function showDraft() {
+  text.value = chat.draft.text;
+  const removable = (file) => {
+    const remove = () => {
+      chat.draft.files = chat.draft.files.filter((other) => other !== file);
+      showDraft();
+      save();
+      text.focus();
+    };
+    return Object.assign(button(attachments.thumbnail(file), remove), { title: `Remove ${file.name}` });
+  };
+  byId("attached").replaceChildren(...chat.draft.files.map(removable));
 }
 
-async function* chunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const lines = (rest + read.value).split("\n");
-    rest = lines.pop();
-    for (const data of lines.filter((line) => line.startsWith("data:")).map((line) => line.slice(5).trim())) {
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
-  }
-  throw new Error("the connection closed before the reply ended");
-}
-
-function figures(timings) {
-  const shown = [`${timings.predicted_n} tokens at ${timings.predicted_per_second.toFixed(1)}/s`];
-  shown.push(`first token ${duration(timings.prompt_ms)}`);
-  if (timings.cache_n) shown.push(`${timings.cache_n} prompt tokens cached`);
-  if (timings.lease_out_ms) shown.push(`swap ${duration(timings.lease_in_ms + timings.lease_out_ms)}`);
-  if (timings.encode_ms) shown.push(`encoding ${duration(timings.encode_ms)}`);
-  if (timings.draft_n) shown.push(`${timings.draft_n_accepted} of ${timings.draft_n} drafted accepted`);
-  return shown.join(" · ");
-}
-
-/** Streams the answer to `messages` into `article` and `reply`. */
-async function answer(messages, article, reply) {
-  const thinking = Object.assign(element("details", "", element("summary", "", "Thinking")), { hidden: true });
-  const [content, note] = [element("p", "content"), element("p", "note", "…")];
-  article.append(thinking, content, note);
-  const response = await call("v1/chat/completions", {
-    method: "POST",
-    headers: { "content-type": "application/json" },
-    body: JSON.stringify({ messages, stream: true, timings_per_token: true }),
-    signal: running.signal,
+function showTurns() {
+  const actions = { edit, regenerate, rendered: () => !running && saved && save() };
+  const before = views;
+  views = new Map(chat.turns.map((turn) => [turn, before.get(turn) ?? viewOf(turn, actions)]));
+  before.forEach((view, turn) => views.has(turn) || view.article.remove());
+  [...views.values()].forEach(({ article }, index) => {
+    if (!article.isConnected) byId("turns").insertBefore(article, byId("turns").children[index] ?? null);
   });
-  for await (const chunk of chunks(response)) {
-    const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
-    const delta = chunk.choices[0]?.delta ?? {};
-    if (delta.reasoning_content) {
-      thinking.hidden = false;
-      thinking.append(delta.reasoning_content);
-      reply.reasoning_content = (reply.reasoning_content ?? "") + delta.reasoning_content;
-    }
-    content.append((reply.content ? delta.content : delta.content?.trimStart()) ?? "");
-    reply.content += delta.content ?? "";
-    if (chunk.timings) note.textContent = figures(chunk.timings);
-    if (atEnd) turns.scrollTop = turns.scrollHeight;
-  }
+  views.forEach((view, turn) => view.update(turn === running?.reply));
+  byId("stop").hidden = !running;
+  byId("turns").ariaBusy = byId("send").ariaDisabled = Boolean(running);
 }
 
-function setRunning(controller) {
-  running = controller;
-  byId("stop").hidden = !running;
-  byId("send").hidden = Boolean(running);
+function open(next) {
+  if (next !== chat) [chat, saved] = [next, 0];
+  sessionStorage.setItem("chat", chat.id);
+  system.value = chat.system;
+  showDraft();
+  showTurns();
+  showChats();
+  byId("turns").scrollTop = byId("turns").scrollHeight;
+}
+
+function stop() {
+  if (!running) return;
+  running.reply.ending ??= "stopped";
+  running.controller.abort();
+  running = null;
+  showTurns();
+  save();
+}
+
+/** Leaves the open chat for `next`. One in which nothing was written is not kept. */
+function leaveFor(next) {
+  stop();
+  if (isBlank(chat)) store.remove(chat.id).catch(storeFailed);
+  complain("");
+  open(next);
+  if (next.system) save();
+}
+
+/** Makes `turns` the chat, and answers it. If not a word comes, the chat is as it was, and the result is false. */
+async function ask(turns) {
+  const [before, reply, controller] = [chat.turns, newReply(""), new AbortController()];
+  running = { reply, controller };
+  Object.assign(chat, { turns: [...turns, reply], updated: Date.now() });
+  complain("");
+  open(chat);
+  save();
+  text.focus();
+  try {
+    for await (const _ of answer(chat.system, turns, reply, controller.signal)) {
+      if (controller.signal.aborted) break;
+      views.get(reply).update(true);
+      if (Date.now() - saved > SAVE_MS) save();
+    }
+  } catch (failure) {
+    reply.failure = failure.message;
+  }
+  if (controller.signal.aborted) return true;
+  const isAnswered = Boolean(reply.ending || reply.text || reply.reasoning);
+  if (!isAnswered) {
+    // Kept in the chat, a refused turn would have every later one refused too.
+    chat.turns = before;
+    complain(reply.failure);
+  }
+  running = null;
+  if (document.activeElement === byId("stop")) text.focus();
+  showTurns();
+  save();
+  return isAnswered;
 }
 
 async function send() {
-  const [words, urls] = [text.value, [...attached.querySelectorAll("img")].map((image) => image.src)];
-  if (running || (!words.trim() && !urls.length)) return;
-  const parts = urls.map((url) => ({ type: "image_url", image_url: { url } }));
-  const question = { role: "user", content: [...parts, { type: "text", text: words }] };
-  const [reply, conversation] = [{ role: "assistant", content: "" }, history];
-  const articles = [element("article", "user", ...urls.map(picture), words), element("article", "assistant")];
-  turns.append(...articles);
-  turns.scrollTop = turns.scrollHeight;
-  text.value = "";
-  attached.replaceChildren();
-  complain("");
-  setRunning(new AbortController());
-  try {
-    await answer([...conversation, question], articles[1], reply);
-    conversation.push(question, reply);
-  } catch (failure) {
-    if (running.signal.aborted) {
-      conversation.push(question, reply);
-    } else {
-      // Kept in the history, a refused turn would have every later one refused too.
-      articles.forEach((article) => article.remove());
-      text.value = words + text.value;
-      urls.forEach(attach);
-      complain(failure.message);
-    }
-  }
-  setRunning(null);
+  await attaching;
+  text.focus();
+  const { draft } = chat;
+  if (running || (!draft.text.trim() && !draft.files.length)) return;
+  chat.draft = { text: "", files: [] };
+  if (await ask([...chat.turns, { role: "user", ...draft }])) return;
+  chat.draft = { text: draft.text + chat.draft.text, files: [...draft.files, ...chat.draft.files] };
+  showDraft();
+  save();
 }
 
-byId("composer").addEventListener("submit", (event) => {
-  event.preventDefault();
-  send();
+const mayDropFrom = (index) => index >= chat.turns.length || confirm("This drops the later turns of the chat.");
+
+function regenerate(turn) {
+  const index = chat.turns.indexOf(turn);
+  if (!running && mayDropFrom(index + 1)) ask(chat.turns.slice(0, index));
+}
+
+/** An edited question is answered anew. An edited reply only changes what the model is told it said. */
+async function edit(turn, words) {
+  const index = chat.turns.indexOf(turn);
+  if (running) return;
+  if (turn.role === "assistant") {
+    chat.turns = chat.turns.with(index, { ...newReply(words), ending: "edited" });
+    showTurns();
+    save();
+    text.focus();
+  } else if (mayDropFrom(index + 2) && !(await ask([...chat.turns.slice(0, index), { ...turn, text: words }]))) {
+    views.get(turn).edit(words);
+  }
+}
+
+function attach(list) {
+  const files = [...list];
+  attaching = attaching.then(async () => {
+    const results = await Promise.allSettled(files.map((file) => attachments.read(file, server.modalities)));
+    chat.draft.files.push(...results.flatMap(({ value }) => value ?? []));
+    complain(results.flatMap(({ reason }) => reason?.message ?? []).join("\n"));
+    showDraft();
+    save();
+    text.focus();
+  });
+}
+
+onEnter(text, send);
+byId("send").addEventListener("click", ({ detail }) => (detail < 2 ? send() : text.focus()));
+byId("stop").addEventListener("click", () => {
+  stop();
+  text.focus();
 });
-text.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  send();
+text.addEventListener("keydown", ({ key, isComposing }) => key === "Escape" && !isComposing && stop());
+text.addEventListener("input", () => {
+  chat.draft.text = text.value;
+  save();
 });
-byId("stop").addEventListener("click", () => running.abort());
+system.addEventListener("input", () => {
+  chat.system = system.value;
+  save();
+});
 byId("clear").addEventListener("click", () => {
-  running?.abort();
-  history = [];
-  turns.replaceChildren();
-  complain("");
+  leaveFor(newChat(chat.system));
+  text.focus();
 });
+byId("delete").addEventListener("click", () => {
+  if (isBlank(chat) || confirm("This deletes the chat and its files from the browser.")) {
+    stop();
+    store.remove(chat.id).catch(storeFailed);
+    leaveFor(newChat(""));
+  }
+  text.focus();
+});
+byId("chats").addEventListener("change", ({ target }) => {
+  store.load(target.value).then((next) => leaveFor(next ?? newChat("")), storeFailed);
+});
+
 byId("attach").addEventListener("click", () => byId("files").click());
 byId("files").addEventListener("change", ({ target }) => {
-  attachFiles(target.files);
+  attach(target.files);
   target.value = "";
 });
 for (const [name, source] of [["paste", "clipboardData"], ["drop", "dataTransfer"]]) {
   document.addEventListener(name, (event) => {
     if (!event[source].files.length) return;
     event.preventDefault();
-    attachFiles(event[source].files);
+    attach(event[source].files);
   });
 }
 document.addEventListener("dragover", (event) => event.preventDefault());
+
+server.addEventListener("back", showTurns);
+server.addEventListener("activity", () => {
+  const accept = attachments.accept(server.modalities);
+  byId("files").accept = accept;
+  byId("attach").hidden = !accept;
+  text.placeholder = accept ? `Ask something. Paste or drop ${attachments.inWords(server.modalities)}.` : "Ask something.";
+});
+
+store.otherTabs.addEventListener("message", async ({ data: id }) => {
+  const changed = id === chat.id && (await store.load(id));
+  if (id === chat.id && !running) open(changed ?? newChat(""));
+  else showChats();
+});
+
+try {
+  const id = sessionStorage.getItem("chat") ?? (await store.list())[0]?.id;
+  const last = id && (await store.load(id));
+  // The user may have begun to type.
+  open(last && isBlank(chat) ? last : chat);
+} catch (failure) {
+  storeFailed(failure);
+}
+byId("instructions").open ||= Boolean(chat.system);

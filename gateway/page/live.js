@@ -1,8 +1,8 @@
 // The panels beside the chat. They show the whole server's work, whoever asked for it.
 
-import { byId, call, duration, element } from "./page.js";
+import { byId, duration, element } from "./page.js";
+import { server } from "./server.js";
 
-const POLL_MS = 250;
 const WINDOW_MS = 30_000;
 const TENANTS = { target: "Model", drafter: "Draft head", encoder: "Vision encoder" };
 const OWNERS = {
@@ -82,18 +82,31 @@ function showDrafts({ longest, tokens, accepted }) {
   byId("drafts").textContent = longest ? `${accepted} of ${tokens} drafted tokens.` : "This server does not draft.";
 }
 
-async function poll() {
-  try {
-    const activity = await (await call("ui/activity")).json();
-    byId("state").textContent = activity.model;
-    showMemory(activity.memory);
-    showTimeline(activity.arena_seconds);
-    showSwaps(activity.swaps);
-    showDrafts(activity.drafts);
-  } catch (failure) {
-    byId("state").textContent = failure.message;
-  }
-  setTimeout(poll, POLL_MS);
+function showCache(cache) {
+  const { used, shared, total } = cache ?? { used: 0, shared: 0, total: 1 };
+  const tokens = (count) => count.toLocaleString("en");
+  byId("used").style.width = percent(used / total);
+  byId("fill").textContent = cache ? `${tokens(used)} of ${tokens(total)} tokens in use` : "asleep";
+  byId("shared").textContent = shared ? `Shared prefixes save ${tokens(shared)} tokens.` : "No prefix is shared now.";
 }
 
-poll();
+function showLeases(leases) {
+  const row = ({ number, seconds, is_held }) =>
+    element("li", is_held ? "held" : "", `Lease ${number}: ${is_held ? "held for " : ""}${duration(1000 * seconds)}`);
+  byId("leases").replaceChildren(...leases.toReversed().map(row));
+}
+
+server.addEventListener("activity", ({ detail: activity }) => {
+  byId("panels").hidden = false;
+  showMemory(activity.memory);
+  showCache(activity.cache);
+  showTimeline(activity.arena_seconds);
+  showLeases(activity.leases);
+  showSwaps(activity.swaps);
+  showDrafts(activity.drafts);
+});
+
+server.addEventListener("silence", () => {
+  byId("panels").hidden = true;
+  samples = [];
+});

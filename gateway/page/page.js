@@ -1,4 +1,4 @@
-// What the chat and the live panels share: building elements, and calling the server with the user's key.
+// Building elements, and wording figures.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -10,24 +10,30 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+/** The second click of a double click does nothing. */
+export function button(label, act) {
+  const made = Object.assign(element("button", "", label), { type: "button" });
+  made.addEventListener("click", (event) => event.detail < 2 && act());
+  return made;
+}
+
+/** Gives a `select` these values with their labels. An open menu stays open if nothing has changed. */
+export function offer(select, choices, chosen) {
+  const options = choices.map(([value, label]) => new Option(label, value));
+  const isSame = options.length === select.length && options.every((it, index) => it.isEqualNode(select[index]));
+  if (!isSame) select.replaceChildren(...options);
+  if (select.value !== chosen) select.value = chosen;
+}
+
+/** Enter calls `act`, and Shift+Enter breaks the line. */
+export function onEnter(box, act) {
+  box.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    act();
+  });
+}
+
 export function duration(ms) {
   return ms < 1000 ? `${ms.toFixed(ms < 10 ? 1 : 0)} ms` : `${(ms / 1000).toFixed(1)} s`;
 }
-
-/** A response that is OK. Otherwise it throws the server's own message. */
-export async function call(path, options = {}) {
-  const key = sessionStorage.getItem("key");
-  // A header holds bytes, one for each character.
-  const headers = key ? { authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
-  const response = await fetch(path, { ...options, headers: { ...headers, ...options.headers } });
-  byId("unlock").hidden = response.status !== 401;
-  if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `the server answered ${response.status}`);
-}
-
-byId("unlock").addEventListener("submit", (event) => {
-  event.preventDefault();
-  sessionStorage.setItem("key", byId("key").value.trim());
-  byId("key").value = "";
-});

@@ -12,6 +12,8 @@ pub const JSON_VALUES: usize = 2_000_000;
 pub const JSON_DEPTH: usize = 100;
 /// A text to tokenize. That is several times the longest context.
 pub const TOKENIZED_BYTES: usize = 8 << 20;
+/// A reply that the web page has rendered. A longer one is shown as plain text.
+pub const MARKDOWN_BYTES: usize = 1 << 20;
 /// Pictures in one request.
 pub const PICTURES: usize = 256;
 /// Pictures of one request that are fetched and decoded at once.

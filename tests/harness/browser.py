@@ -42,4 +42,4 @@ def send(page: Page, text: str, picture: bytes | None = None) -> None:
 def ask(page: Page, text: str, picture: bytes | None = None) -> None:
     """Sends, and waits for the end of the reply."""
     send(page, text, picture)
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()

@@ -90,8 +90,8 @@ def run_sublet(*arguments: object, env: Mapping[str, str] | None = None) -> subp
 class Server:
     """Starts at once. As a context manager it waits for health on entry, and stops on exit."""
 
-    def __init__(self, *flags: object, env: Mapping[str, str] | None = None) -> None:
-        self.port, self.grpc_port = free_ports(2)
+    def __init__(self, *flags: object, env: Mapping[str, str] | None = None, port: int = 0) -> None:
+        self.port, self.grpc_port = port or reserve_port(), reserve_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.grpc_address = f"127.0.0.1:{self.grpc_port}"
         command = [binary(), *flags, "--port", self.port, "--grpc-port", self.grpc_port]

@@ -11,6 +11,7 @@ mod count;
 mod error;
 mod field;
 mod layers;
+mod markdown;
 mod metrics;
 mod native;
 mod openai;

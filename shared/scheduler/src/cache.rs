@@ -25,6 +25,17 @@ pub struct Offer {
     pub in_use: usize,
 }
 
+/// The cells on the device.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CacheUse {
+    /// Those that hold a conversation, running or idle.
+    pub used: usize,
+    /// Those that slots would hold beside these, if they shared no prefix.
+    pub shared: usize,
+    /// All of them.
+    pub total: usize,
+}
+
 /// The cells on the device, and their copies in host memory.
 pub trait Cache {
     /// Whether a prefix is usable only up to a checkpoint.
@@ -32,6 +43,8 @@ pub trait Cache {
 
     /// Whether the running requests fit if each grows by `growth(slot)` cells, and beside them `more` new cells.
     fn fits(&self, ledger: &Ledger, growth: &dyn Fn(usize) -> usize, more: usize) -> bool;
+
+    fn usage(&self, ledger: &Ledger) -> CacheUse;
 
     fn offer(&self, ledger: &Ledger, slot: usize, wish: Wish<'_>) -> Offer;
 

@@ -17,6 +17,7 @@ mod step;
 mod turns;
 mod unified;
 
+pub use cache::CacheUse;
 pub use config::{Config, Layout, Pages};
 pub use request::{Caching, Request, RequestId};
 pub use scheduler::Scheduler;

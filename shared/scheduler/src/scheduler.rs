@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sublet_domain::Token;
 
-use crate::cache::{Cache, Ledger, Offer};
+use crate::cache::{Cache, CacheUse, Ledger, Offer};
 use crate::checkpoints::{self, Outset, Place, WIDEST_GAP};
 use crate::chunk::{ChunkLimits, PASS_IN_ROWS, next_chunk};
 use crate::config::{Config, Layout};
@@ -174,6 +174,11 @@ impl Scheduler {
     /// A slot's pages, in the order of its cells. They cover at least the step's work.
     pub fn pages(&self, slot: usize) -> &[Page] {
         self.cache.pages(slot)
+    }
+
+    /// How full the cache on the device is.
+    pub fn cache_use(&self) -> CacheUse {
+        self.cache.usage(&self.ledger)
     }
 
     /// How many requests wait for a slot.

@@ -54,6 +54,7 @@ impl Driver {
         self.roster.start(&started, moving);
         self.roster.ask_for_pictures(&self.courier);
         self.roster.publish(&mut self.status.slots());
+        self.meter.cache(self.roster.scheduler().cache_use());
         let began = Instant::now();
         self.work(work);
         self.roster.spent(began.elapsed());

@@ -2,11 +2,13 @@
 
 mod histogram;
 
+use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use sublet_domain::{Bytes, EncodeCost, MemoryUse};
 use sublet_proto::v1;
+use sublet_scheduler::CacheUse;
 
 use self::histogram::Histogram;
 
@@ -20,6 +22,8 @@ pub enum Holder {
 
 /// In the order of [`Holder`].
 const HOLDERS: [&str; 3] = ["target", "drafter", "encoder"];
+
+const RECENT_LEASES: usize = 5;
 
 /// The totals since the decoder started.
 pub struct Meter {
@@ -50,13 +54,19 @@ struct Totals {
     arena_times: [Duration; 3],
     /// Who computes now, and since when that has not been counted.
     holder: Option<(Holder, Instant)>,
+    cache: CacheUse,
+    leases: VecDeque<v1::RecentLease>,
 }
 
 impl Totals {
     fn settle_arena(&mut self) {
         if let Some((holder, since)) = &mut self.holder {
             let now = Instant::now();
-            self.arena_times[*holder as usize] += now - std::mem::replace(since, now);
+            let time = now - std::mem::replace(since, now);
+            self.arena_times[*holder as usize] += time;
+            if let Some(lease) = self.leases.back_mut().filter(|lease| lease.is_held) {
+                lease.seconds += time.as_secs_f64();
+            }
         }
     }
 }
@@ -124,6 +134,20 @@ impl Meter {
         let mut totals = self.totals();
         totals.settle_arena();
         totals.holder = holder.map(|holder| (holder, Instant::now()));
+        let last = totals.leases.back_mut().map_or(0, |last| {
+            last.is_held = false;
+            last.number
+        });
+        if matches!(holder, Some(Holder::Encoder)) {
+            if totals.leases.len() == RECENT_LEASES {
+                totals.leases.pop_front();
+            }
+            totals.leases.push_back(v1::RecentLease { number: last + 1, seconds: 0.0, is_held: true });
+        }
+    }
+
+    pub fn cache(&self, cache: CacheUse) {
+        self.totals().cache = cache;
     }
 
     pub fn read(&self) -> v1::Activity {
@@ -131,6 +155,7 @@ impl Meter {
         totals.settle_arena();
         let arena_seconds =
             HOLDERS.into_iter().map(String::from).zip(totals.arena_times.map(|time| time.as_secs_f64()));
+        let CacheUse { used, shared, total } = totals.cache;
         v1::Activity {
             started_unix_seconds: self.started.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
             prompt_tokens: totals.prompt_tokens as u64,
@@ -151,6 +176,8 @@ impl Meter {
             encode: Some((&totals.encode).into()),
             arena_seconds: arena_seconds.collect(),
             memory: Some(self.memory.clone().into()),
+            cache: Some(v1::CacheUse { used: used as u64, shared: shared as u64, total: total as u64 }),
+            leases: totals.leases.iter().copied().collect(),
         }
     }
 }

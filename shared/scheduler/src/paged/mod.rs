@@ -13,7 +13,7 @@ use sublet_domain::Bytes;
 
 use self::pool::Pool;
 use self::tree::{Found, NodeId, Tier, Tree};
-use crate::cache::{Cache, Ledger, Offer};
+use crate::cache::{Cache, CacheUse, Ledger, Offer};
 use crate::checkpoints::{Checkpoint, Place};
 use crate::chunk::PASS_IN_ROWS;
 use crate::config::Pages;
@@ -175,6 +175,18 @@ impl Cache for Paged {
         let busy = ledger.slots.iter().enumerate().filter(|(_, slot)| slot.is_busy);
         let lacking: usize = busy.map(|(index, slot)| self.lacks(index, slot.sequence.len() + growth(index))).sum();
         lacking + more.div_ceil(self.sizes.cells) <= self.pool.available()
+    }
+
+    fn usage(&self, _: &Ledger) -> CacheUse {
+        let Pages { count, cells, .. } = self.sizes;
+        let shared = self.tables.iter().enumerate().filter_map(|(slot, table)| {
+            self.tables[..slot].iter().map(|other| table.iter().zip(other).take_while(|(a, b)| a == b).count()).max()
+        });
+        CacheUse {
+            used: (count - self.pool.free()) * cells,
+            shared: shared.sum::<usize>() * cells,
+            total: count * cells,
+        }
     }
 
     fn offer(&self, ledger: &Ledger, slot: usize, wish: Wish<'_>) -> Offer {

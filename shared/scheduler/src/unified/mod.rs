@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, VecDeque};
 use sublet_domain::Bytes;
 
 pub use self::occupancy::Occupancy;
-use crate::cache::{Cache, Ledger, Offer};
+use crate::cache::{Cache, CacheUse, Ledger, Offer};
 use crate::checkpoints::{Checkpoint, Place};
 use crate::chunk::PASS_IN_ROWS;
 use crate::sequence::Sequence;
@@ -167,6 +167,12 @@ impl Cache for Unified {
         let unread = |slot: usize| ledger.slots[slot].sequence.len() + growth(slot) - ledger.slots[slot].read;
         let held = self.occupancy.used_by(|slot| ledger.slots[slot].is_busy);
         held + busy(ledger).map(unread).sum::<usize>() + more <= self.cells
+    }
+
+    fn usage(&self, ledger: &Ledger) -> CacheUse {
+        let held: usize = (0..ledger.slots.len()).map(|slot| self.occupancy.held(slot)).sum();
+        let used = self.occupancy.used();
+        CacheUse { used, shared: held - used, total: self.cells }
     }
 
     fn offer(&self, ledger: &Ledger, slot: usize, wish: Wish<'_>) -> Offer {
