@@ -23,7 +23,8 @@ FROM nvidia/cuda:12.8.1-runtime-ubuntu24.04
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates curl libgomp1 libssl3t64 \
-       ffmpeg imagemagick libheif-plugin-dav1d libheif-plugin-libde265 libvips-tools \
+       ffmpeg fonts-urw-base35 imagemagick libheif-plugin-dav1d libheif-plugin-libde265 libvips-tools \
+       poppler-data poppler-utils \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home sublet \
     && install --directory --owner sublet --mode 700 /run/sublet

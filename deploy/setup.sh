@@ -29,12 +29,12 @@ install_build_tools() {
   fi
 }
 
-# Installs the programs that read sounds, TIFF, HEIC and AVIF.
+# Installs the programs that read sounds, videos, PDFs, TIFF, HEIC and AVIF.
 install_readers() {
   local codecs=(libheif-plugin-dav1d libheif-plugin-libde265)
   # Debian 12's libheif has its codecs inside.
   ! grep -qsx VERSION_CODENAME=bookworm /etc/os-release || codecs=()
-  install_packages ffmpeg imagemagick libvips-tools "${codecs[@]}"
+  install_packages ffmpeg fonts-urw-base35 imagemagick libvips-tools poppler-data poppler-utils "${codecs[@]}"
 }
 
 # Brings .cache/venv up to the requirements file $1. pip does nothing, and stays offline, if it already is.

@@ -1,6 +1,5 @@
 """An agent resends its whole history and cannot repair it: each is answered, and reaches the model as it was meant."""
 
-import base64
 import itertools
 import json
 import re
@@ -35,16 +34,6 @@ from harness.scripted import CONTEXT, rendered
 from models.scripted import only
 
 ROUTES = [CHAT, RESPONSES, MESSAGES]
-PDF = base64.b64encode(b"%PDF-1.7\n").decode()
-PDF_PARTS = {
-    CHAT: {"type": "file", "file": {"filename": "a.pdf", "file_data": f"data:application/pdf;base64,{PDF}"}},
-    RESPONSES: {"type": "input_file", "filename": "a.pdf", "file_data": f"data:application/pdf;base64,{PDF}"},
-    MESSAGES: {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": PDF}},
-}
-PDF_NOTE = (
-    "[An attachment is left out here: "
-    "a PDF cannot be shown to this model; give it the PDF's text, or its pages as pictures]"
-)
 YES, GO_ON = {"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Go on."}
 TOO_LONG = [{"role": "user", "content": "x" * CONTEXT}]
 
@@ -71,18 +60,6 @@ def test_a_full_context_is_reported_in_the_words_that_clients_compact_on(qwen, s
         assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
     else:
         assert re.match(words, complaint(qwen, RESPONSES, body_of(RESPONSES, TOO_LONG)))
-
-
-@pytest.mark.parametrize("route", ROUTES)
-def test_a_pdf_is_a_note_in_a_result_or_an_earlier_message_and_refused_in_the_newest(qwen, route):
-    pdf, logged = [PDF_PARTS[route]], len(qwen.log)
-    in_result = body_of(route, with_results(route, ("a", pdf)))
-    assert_same_prompt(qwen, route, in_result, with_results(CHAT, ("a", PDF_NOTE)))
-    assert "a PDF cannot be shown" in qwen.log[logged:]
-    sent = [ASK, YES, {"role": "user", "content": pdf}]
-    earlier = body_of(route, [*sent, YES, GO_ON])
-    assert_same_prompt(qwen, route, earlier, [ASK, YES, {"role": "user", "content": PDF_NOTE}, YES, GO_ON])
-    assert re.match(r"\w+\[2\].content\[0\]: a PDF", complaint(qwen, route, body_of(route, sent)))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ import grpc
 import openai
 import pytest
 
-from harness import pictures, user
+from harness import pictures, text_part, user
+from harness.pdfs import pdf_part, scan
 from harness.rpc import protos
 
 COLOUR = "What color is this image? Answer with one word."
@@ -44,6 +45,11 @@ def test_it_names_a_colour(vlm, ask, colour):
 @pytest.mark.parametrize(("ask", "word"), [(over_http, "TIGER"), (over_grpc, "4729")])
 def test_it_reads_a_word(vlm, ask, word):
     assert plain_words(ask(vlm, pictures.word(word), TEXT)) == word.lower()
+
+
+def test_it_reads_a_word_from_a_scanned_pdf(vlm):
+    content = [pdf_part(scan(pictures.word("PLANET"))), text_part(TEXT)]
+    assert plain_words(vlm.chat([{"role": "user", "content": content}]).text) == "planet"
 
 
 def test_it_says_why_mtp_is_not_active(vlm):

@@ -10,6 +10,7 @@ mod limits;
 mod memory;
 mod net;
 mod origins;
+mod pdf;
 mod pictures;
 
 use std::iter::repeat;

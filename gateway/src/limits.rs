@@ -18,6 +18,8 @@ pub const MARKDOWN_BYTES: usize = 1 << 20;
 pub const PICTURES: usize = 256;
 /// Pictures of one request that are fetched and decoded at once.
 pub const PICTURES_AT_ONCE: usize = 4;
+/// Pages of one PDF, as Anthropic and OpenAI have it.
+pub const PAGES: usize = 100;
 /// A picture behind a URL or in a file.
 pub const FETCHED_PICTURE_BYTES: usize = 32 << 20;
 /// Fetching one picture, redirects included.

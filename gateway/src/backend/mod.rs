@@ -1,6 +1,7 @@
 //! The decoder and the encoder, as every dialect sees them: in domain types.
 
 mod check;
+mod documents;
 mod health;
 mod omissions;
 mod prepare;
@@ -26,6 +27,7 @@ use tonic::{Response, Status};
 use tracing::Instrument;
 
 pub use self::replies::{Replies, Reply};
+use crate::pdf::Pdfs;
 use crate::pictures::{Loader, Picture};
 use crate::{Config, limits, memory};
 
@@ -35,6 +37,7 @@ pub struct Backend {
     decoder: Channel,
     encoder: Option<Channel>,
     pictures: Loader,
+    pdfs: Pdfs,
     name: OnceCell<String>,
     cut_off: CancellationToken,
     sleep: watch::Sender<sleep::State>,
@@ -48,6 +51,7 @@ impl Backend {
             decoder: channel(Socket::Decoder),
             encoder: config.vision.then(|| channel(Socket::Encoder)),
             pictures: Loader::new(&config)?,
+            pdfs: Pdfs::new(),
             name: OnceCell::new_with(config.aliases.first().cloned()),
             cut_off,
             sleep: watch::Sender::default(),

@@ -4,8 +4,9 @@
 //! has just written is refused. Anywhere else a note takes the part's place.
 
 use std::collections::HashSet;
+use std::mem::take;
 
-use sublet_domain::{Error, Input, Media, Message, Part, Role};
+use sublet_domain::{Error, Input, Media, Message, Part, RawPart, Role};
 
 use crate::limits;
 use crate::pictures::{Picture, Source};
@@ -15,12 +16,27 @@ const DROPPED_AT_ONCE: usize = 64;
 /// The most omissions that one line of the log names.
 const LOGGED: usize = 5;
 
+/// A piece of what the model is shown in a file's place.
+pub enum Piece {
+    Text(String),
+    Medium(Media),
+}
+
+impl Piece {
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Text(text) => text.len(),
+            Self::Medium(medium) => medium.data.len(),
+        }
+    }
+}
+
 /// What has become of each of a request's media so far.
 pub struct Omissions {
     /// The indices of those that may be left out.
     optional: HashSet<usize>,
     origins: Vec<String>,
-    outcomes: Vec<Result<Media, String>>,
+    outcomes: Vec<Result<Vec<Piece>, String>>,
 }
 
 impl Omissions {
@@ -44,7 +60,7 @@ impl Omissions {
     }
 
     /// Takes the outcome of the next medium, and fails if the request must.
-    pub fn record(&mut self, outcome: Result<Media, Error>) -> Result<(), Error> {
+    pub fn record(&mut self, outcome: Result<Vec<Piece>, Error>) -> Result<(), Error> {
         let index = self.outcomes.len();
         self.outcomes.push(match outcome {
             Err(Error::Invalid(cause) | Error::Unsupported(cause)) if self.optional.contains(&index) => Err(cause),
@@ -53,7 +69,7 @@ impl Omissions {
         Ok(())
     }
 
-    /// Puts the notes into `input`, and returns the media that it still points to.
+    /// Puts each file's pieces or its note into `input`, and returns the media that it then points to.
     pub fn apply(self, input: &mut Input) -> Vec<Media> {
         let causes: Vec<_> = self.outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).collect();
         if !causes.is_empty() {
@@ -62,23 +78,33 @@ impl Omissions {
         }
         let (mut media, mut parts) = (Vec::new(), Vec::new());
         for (outcome, origin) in self.outcomes.into_iter().zip(self.origins) {
-            match outcome {
-                Ok(medium) => {
-                    parts.push(Part::Media(media.len()));
-                    media.push(medium);
-                }
+            let pieces = outcome.unwrap_or_else(|cause| {
                 // The note leaves out the part's place, which moves when a client trims its history.
-                Err(cause) => {
-                    let cause = cause.strip_prefix(&format!("{origin}: ")).unwrap_or(&cause);
-                    parts.push(Part::Text(format!("[An attachment is left out here: {cause}]")));
+                let cause = cause.strip_prefix(&format!("{origin}: ")).unwrap_or(&cause);
+                vec![Piece::Text(format!("[An attachment is left out here: {cause}]"))]
+            });
+            parts.push(Vec::from_iter(pieces.into_iter().map(|piece| match piece {
+                Piece::Text(text) => Part::Text(text),
+                Piece::Medium(medium) => {
+                    media.push(medium);
+                    Part::Media(media.len() - 1)
+                }
+            })));
+        }
+        match input {
+            Input::Chat(chat) => {
+                let shown = |part| if let Part::Media(index) = part { parts[index].clone() } else { vec![part] };
+                for message in &mut chat.messages {
+                    message.content = take(&mut message.content).into_iter().flat_map(shown).collect();
                 }
             }
-        }
-        if let Input::Chat(chat) = input {
-            for part in chat.messages.iter_mut().flat_map(|message| &mut message.content) {
-                if let Part::Media(index) = *part {
-                    *part = parts[index].clone();
-                }
+            Input::Raw(prompt) => {
+                let raw = |part: &Part| if let Part::Media(index) = part { Some(RawPart::Media(*index)) } else { None };
+                let shown = |part| match part {
+                    RawPart::Media(index) => parts[index].iter().filter_map(raw).collect(),
+                    other => vec![other],
+                };
+                *prompt = take(prompt).into_iter().flat_map(shown).collect();
             }
         }
         media

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use sublet_domain::{Error, Input, Media, MediaFile, Request};
+use sublet_domain::{Error, Input, Media, Request};
 use sublet_proto::v1::encoder_client::EncoderClient;
 use sublet_proto::{from_status, v1};
 use sublet_telemetry::traced;
@@ -13,11 +13,12 @@ use tonic::transport::Channel;
 use super::Backend;
 use super::check::check;
 use super::health::complaint;
-use super::omissions::Omissions;
+use super::omissions::{Omissions, Piece};
 use super::results;
 use crate::limits;
-use crate::pictures::{Picture, Source};
+use crate::pictures::{Kind, Picture, Source, as_text, is_pdf};
 
+const NO_ENCODER: &str = "pictures and sounds need a server started with --mmproj";
 const RESTART_POLL: Duration = Duration::from_millis(100);
 
 impl Backend {
@@ -47,10 +48,11 @@ impl Backend {
         }
         let mut pictures: Vec<Picture> = media.into_iter().map(Into::into).collect();
         let mut omissions = Omissions::new(&input, &mut pictures)?;
+        let in_chat = matches!(input, Input::Chat(_));
         let mut prepared =
-            stream::iter(pictures).map(|picture| self.lay_out(picture)).buffered(limits::PICTURES_AT_ONCE);
+            stream::iter(pictures).map(|picture| self.lay_out(picture, in_chat)).buffered(limits::PICTURES_AT_ONCE);
         while let Some(outcome) = prepared.next().await {
-            *bytes += outcome.as_ref().map_or(0, |medium| medium.data.len());
+            *bytes += outcome.as_ref().map_or(0, |pieces| pieces.iter().map(Piece::size).sum());
             if *bytes > limits::BODY_BYTES {
                 let limit = limits::BODY_BYTES >> 20;
                 return Err(Error::Invalid(format!("the request's pictures add up to more than {limit} MiB")));
@@ -61,25 +63,38 @@ impl Backend {
         Ok(Request { input, media, options })
     }
 
-    async fn lay_out(&self, picture: Picture) -> Result<Media, Error> {
-        if let Source::Unshowable(cause) = &picture.source {
-            return Err(Error::Invalid(format!("{}: {cause}", picture.origin)));
-        }
-        let Some(encoder) = &self.encoder else {
-            let origin = picture.origin;
-            return Err(Error::Invalid(format!("{origin}: pictures and sounds need a server started with --mmproj")));
-        };
-        let MediaFile { data, origin } = self.pictures.load(picture).await?;
-        let mut outcome = ask(encoder, data.clone()).await;
-        // The encoder may have died of another caller's picture, so this one gets a second chance.
-        if matches!(outcome, Err(Error::Unavailable(_))) && self.encoder_returns(encoder).await {
-            outcome = ask(encoder, data).await;
-        }
-        outcome.map_err(|error| match error {
+    async fn lay_out(&self, Picture { source, origin, kind }: Picture, in_chat: bool) -> Result<Vec<Piece>, Error> {
+        self.show(source, &kind, in_chat).await.map_err(|error| match error {
             Error::Invalid(cause) => Error::Invalid(format!("{origin}: {cause}")),
             Error::Unavailable(cause) => Error::Unavailable(format!("{origin}: {cause}")),
             other => other,
         })
+    }
+
+    async fn show(&self, source: Source, kind: &Kind, in_chat: bool) -> Result<Vec<Piece>, Error> {
+        let heading = if let Kind::Document { heading } = kind { Some(heading.as_str()) } else { None };
+        if self.encoder.is_none() && heading.is_none() && matches!(source, Source::File(_) | Source::Web(_)) {
+            return Err(Error::Invalid(NO_ENCODER.into()));
+        }
+        let file = self.pictures.load(source).await?;
+        let text = heading.and_then(|heading| as_text(&file, heading));
+        match text {
+            None if !is_pdf(&file) => self.show_medium(file).await,
+            // In a raw prompt, its text could spell control tokens.
+            _ if !in_chat => Err(Error::Invalid("a document can be sent only in a chat's message".into())),
+            None => self.show_pdf(file, heading.unwrap_or_default()).await,
+            Some(text) => Ok(vec![Piece::Text(text)]),
+        }
+    }
+
+    pub(super) async fn show_medium(&self, file: Bytes) -> Result<Vec<Piece>, Error> {
+        let encoder = self.encoder.as_ref().ok_or_else(|| Error::Invalid(NO_ENCODER.into()))?;
+        let mut outcome = ask(encoder, file.clone()).await;
+        // The encoder may have died of another caller's picture, so this one gets a second chance.
+        if matches!(outcome, Err(Error::Unavailable(_))) && self.encoder_returns(encoder).await {
+            outcome = ask(encoder, file).await;
+        }
+        Ok(vec![Piece::Medium(outcome?)])
     }
 
     /// Waits for a restart. While the decoder is not ready either, the server is loading, and says so at once.

@@ -6,7 +6,7 @@ use sublet_domain::{Chat, Error, Input, Message, Options, Part, Request, Role};
 use super::field::Field;
 use super::tools::{Callees, Toolbox};
 use super::{options, surrogates};
-use crate::pictures::{Picture, Source};
+use crate::pictures::{Kind, Picture, Source, as_text, is_pdf};
 
 /// Claude Code opens its system prompt with this, and with values that differ between requests.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
@@ -52,7 +52,7 @@ impl Conversation {
 
     /// Takes the picture at `url`, which `part` holds.
     pub fn picture(&mut self, url: &str, part: &Field) -> Part {
-        self.medium(Source::from_url(url), part)
+        self.medium(Source::from_url(url), Kind::Unstated, part)
     }
 
     /// Takes OpenAI's `input_audio` part. Its file travels as a picture's does, and its bytes decide its format.
@@ -72,18 +72,30 @@ impl Conversation {
         Ok(self.picture(url.read()?, part))
     }
 
-    /// Takes OpenAI's description of a file, which `part` holds. A text file is shown as text.
+    /// Takes OpenAI's description of a file, which `part` holds.
     pub fn file(&mut self, file: &Field, part: &Field) -> Result<Part, Error> {
-        let source = match (file.get("file_data")?, file.get::<Option<&str>>("file_url")?) {
-            (Some(data), _) => Source::from_url(data),
-            (None, Some(_)) => Source::Unshowable("a file behind a URL is not fetched; send its text".into()),
-            (None, None) => return Ok(self.stored_file(part)),
+        let Some(url) = file.first_of(&["file_data", "file_url"])?.read::<Option<&str>>()? else {
+            return Ok(self.stored_file(part));
         };
-        Ok(match (source.text(), file.get::<Option<&str>>("filename")?) {
-            (Some(text), Some(name)) => Part::Text(format!("\nFile: {name}\n{text}\n")),
-            (Some(text), None) => Part::Text(format!("\n{text}\n")),
-            (None, _) => self.medium(source, part),
-        })
+        let name = file.get::<Option<&str>>("filename")?;
+        let claims_pdf = url.starts_with("data:application/pdf") || name.is_some_and(|name| name.ends_with(".pdf"));
+        Ok(self.document(url, name.map(|name| format!("File: {name}\n")).unwrap_or_default(), claims_pdf, part))
+    }
+
+    /// Takes the file at `url`, to be shown below `heading`. A text file is shown as text.
+    pub fn document(&mut self, url: &str, heading: String, claims_pdf: bool, part: &Field) -> Part {
+        let source = Source::from_url(url);
+        if let Source::Inline(data) = &source {
+            match as_text(data, &heading) {
+                _ if claims_pdf && data.is_empty() => return self.unshowable("the PDF is empty", part),
+                Some(text) => return Part::Text(text),
+                None if claims_pdf && !is_pdf(data) => {
+                    return self.unshowable("the file is no PDF: it does not begin with %PDF-", part);
+                }
+                None => {}
+            }
+        }
+        self.medium(source, Kind::Document { heading }, part)
     }
 
     pub fn stored_file(&mut self, part: &Field) -> Part {
@@ -98,11 +110,11 @@ impl Conversation {
 
     /// Takes a part that the model cannot be shown. Its place decides whether that is a refusal or a note.
     pub fn unshowable(&mut self, cause: &str, part: &Field) -> Part {
-        self.medium(Source::Unshowable(cause.to_owned()), part)
+        self.medium(Source::Unshowable(cause.to_owned()), Kind::Unstated, part)
     }
 
-    fn medium(&mut self, source: Source, part: &Field) -> Part {
-        self.pictures.push(Picture { source, origin: part.path.clone() });
+    fn medium(&mut self, source: Source, kind: Kind, part: &Field) -> Part {
+        self.pictures.push(Picture { source, origin: part.path.clone(), kind });
         Part::Media(self.pictures.len() - 1)
     }
 

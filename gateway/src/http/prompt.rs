@@ -6,7 +6,7 @@ use sublet_domain::{Error, Input, MEDIA_MARKER, Options, Part, RawPart, Request,
 use super::conversation::Conversation;
 use super::field::Field;
 use super::openai;
-use crate::pictures::{Picture, Source};
+use crate::pictures::{Kind, Picture, Source};
 
 /// One request for each prompt in `field`, of which there may be `limit`.
 pub fn requests(field: &Field, options: &Options, limit: usize) -> Result<Vec<Request<Picture>>, Error> {
@@ -64,7 +64,8 @@ fn from_content(content: &Field) -> Result<(Vec<RawPart>, Vec<Picture>), Error> 
 fn with_pictures(prompt: &Field) -> Result<(Vec<RawPart>, Vec<Picture>), Error> {
     let text: &str = prompt.get("prompt_string")?;
     let data = prompt.at("multimodal_data")?;
-    let picture = |item: Field| Ok(Picture { source: Source::from_url(item.read()?), origin: item.path });
+    let picture =
+        |item: Field| Ok(Picture { source: Source::from_url(item.read()?), origin: item.path, kind: Kind::Unstated });
     let media: Vec<_> = data.items()?.map(picture).collect::<Result<_, Error>>()?;
     let markers = text.matches(MEDIA_MARKER).count();
     if markers != media.len() {

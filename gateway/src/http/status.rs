@@ -61,7 +61,7 @@ pub async fn props(State(backend): Shared) -> Answer<Json<Value>> {
         "total_slots": model.slots,
         "model_alias": backend.name().await?,
         "model_path": model.path,
-        "modalities": { "vision": model.vision, "audio": model.audio, "video": false },
+        "modalities": { "vision": model.vision, "audio": model.audio, "video": false, "pdf": true },
         "media_marker": MEDIA_MARKER,
         "endpoint_slots": backend.config.slots_endpoint,
         "endpoint_metrics": backend.config.metrics,

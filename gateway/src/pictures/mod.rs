@@ -6,12 +6,12 @@ mod local;
 mod remote;
 mod source;
 
-use sublet_domain::{Error, MediaFile};
+use bytes::Bytes;
+use sublet_domain::Error;
 
 use self::local::Folder;
 use self::remote::Web;
-use self::source::refusal;
-pub use self::source::{PDF, Picture, Source};
+pub use self::source::{Kind, Picture, Source, as_text, is_pdf};
 use crate::{Config, memory};
 
 /// Loads pictures from the places that the flags allow.
@@ -26,7 +26,7 @@ impl Loader {
         Ok(Self { folder, web: Web::new(config.allow_private_urls) })
     }
 
-    pub async fn load(&self, Picture { source, origin }: Picture) -> Result<MediaFile, Error> {
+    pub async fn load(&self, source: Source) -> Result<Bytes, Error> {
         let came_in_the_body = matches!(source, Source::Inline(_));
         let data = match (source, &self.folder) {
             (Source::Inline(data), _) => Ok(data),
@@ -35,11 +35,11 @@ impl Loader {
             (Source::Web(url), _) => self.web.fetch(&url).await,
             (Source::Unshowable(cause), _) => Err(cause),
         };
-        let data = data.map_err(|cause| refusal(&origin, &cause))?;
+        let data = data.map_err(Error::Invalid)?;
         if !came_in_the_body {
             memory::charge(data.len())?;
         }
-        Ok(MediaFile { data, origin })
+        Ok(data)
     }
 }
 

@@ -1,21 +1,26 @@
 //! Where a request says that a picture is.
 
-use std::borrow::Cow;
-
 use bytes::Bytes;
-use sublet_domain::{Error, MediaFile};
+use sublet_domain::MediaFile;
 
 use super::inline;
 
-/// Why a PDF is not shown.
-pub const PDF: &str = "a PDF cannot be shown to this model; give it the PDF's text, or its pages as pictures";
-
-/// A picture that a request holds or points to.
+/// A picture or another file that a request holds or points to.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Picture {
     pub source: Source,
     /// Where the request holds it: `messages[1].content[0]`.
     pub origin: String,
+    pub kind: Kind,
+}
+
+/// What a request sends a file as. Within that, the file's bytes decide.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Kind {
+    /// A picture, a sound or a PDF.
+    Unstated,
+    /// One of those or a text. The lines of the heading name it to the model.
+    Document { heading: String },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -41,26 +46,24 @@ impl Source {
             return Self::Web(url.to_owned());
         }
         match inline::decode(url) {
-            Ok(data) if data.starts_with(b"%PDF-") => Self::Unshowable(PDF.to_owned()),
             Ok(data) => Self::Inline(data.into()),
             Err(cause) => Self::Unshowable(cause.to_owned()),
         }
-    }
-
-    /// The content of a text file: UTF-8, or UTF-16 with a byte order mark.
-    pub fn text(&self) -> Option<Cow<'_, str>> {
-        let Self::Inline(data) = self else { return None };
-        let (text, _, malformed) = encoding_rs::UTF_8.decode(data);
-        (!malformed && !text.contains('\0')).then_some(text)
     }
 }
 
 impl From<MediaFile> for Picture {
     fn from(file: MediaFile) -> Self {
-        Self { source: Source::Inline(file.data), origin: file.origin }
+        Self { source: Source::Inline(file.data), origin: file.origin, kind: Kind::Unstated }
     }
 }
 
-pub(super) fn refusal(origin: &str, cause: &str) -> Error {
-    Error::Invalid(format!("{origin}: {cause}"))
+pub fn is_pdf(file: &[u8]) -> bool {
+    file.strip_prefix(b"\xef\xbb\xbf").unwrap_or(file).trim_ascii_start().starts_with(b"%PDF-")
+}
+
+/// A text file below its heading, if it is one: UTF-8, or UTF-16 with a byte order mark.
+pub fn as_text(file: &[u8], heading: &str) -> Option<String> {
+    let (text, _, malformed) = (!is_pdf(file)).then(|| encoding_rs::UTF_8.decode(file))?;
+    (!malformed && !text.contains('\0')).then(|| format!("\n{heading}{text}\n"))
 }

@@ -6,11 +6,11 @@ use dashmap::DashMap;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use sublet_domain::{Bytes, EncodeCost, Error, MediaId, Modality};
+use sublet_readers::Cache;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::{Instrument, Span, info_span};
 
-use crate::cache::Cache;
 use crate::inputs::Inputs;
 use crate::worker::Task;
 

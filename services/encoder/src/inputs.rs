@@ -6,10 +6,10 @@ use std::sync::Arc;
 use image::RgbImage;
 use sublet_domain::{Bytes, Error, MediaId, Modality, Segment, TokenCount};
 use sublet_llama::{Prepared, Preprocessor, Projector};
+use sublet_readers::Cache;
 use tokio::sync::Semaphore;
 use tracing::Span;
 
-use crate::cache::Cache;
 use crate::fit::{fit, size_of_picture};
 use crate::{Limits, Reader, decode, reader, sound};
 

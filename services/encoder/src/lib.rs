@@ -1,6 +1,5 @@
 //! The encoder service: pictures and sounds in, embeddings out.
 
-mod cache;
 mod config;
 mod decode;
 mod embeddings;
@@ -9,9 +8,7 @@ mod fit;
 mod footprint;
 mod inputs;
 mod lessee;
-mod program;
 mod reader;
-mod sandbox;
 mod service;
 mod sound;
 mod start;

@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use sublet_domain::Error;
-
-use crate::program::{Program, Run};
+use sublet_readers::{Program, Run};
 
 pub(crate) const FORMATS: &str = "WAV, MP3, FLAC, Ogg, Opus, M4A, AAC, WebM, AIFF, CAF or AMR";
 /// None of these can refer to another file or a URL, as playlists can.

@@ -36,7 +36,7 @@ mod http {
 mod pictures {
     mod inline;
     mod source;
-    pub use source::{PDF, Picture, Source};
+    pub use source::{Kind, Picture, Source, as_text, is_pdf};
 }
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Builder::new_current_thread().build().expect("a runtime"));

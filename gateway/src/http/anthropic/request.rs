@@ -8,7 +8,7 @@ use crate::http::conversation::{self, Conversation};
 use crate::http::field::Field;
 use crate::http::options;
 use crate::http::tools::{self, Style};
-use crate::pictures::{PDF, Picture};
+use crate::pictures::Picture;
 
 /// How the types begin of the tools that a client runs, and whose definitions are built into Anthropic's models.
 const BUILT_IN: [&str; 6] = ["bash_2", "text_editor_", "memory_", "computer_", "browser_", "wait_"];
@@ -124,7 +124,10 @@ fn document(conversation: &mut Conversation, block: &Field) -> Result<Part, Erro
     let source = block.at("source")?;
     let content = source.first_of(&["content", "data"])?;
     match source.get("type")? {
-        "base64" | "url" => Ok(conversation.unshowable(PDF, block)),
+        "base64" | "url" => {
+            let url = source.first_of(&["url", "data"])?.read()?;
+            Ok(conversation.document(url, heading(block, &["title", "context"])?, true, block))
+        }
         "file" => Ok(conversation.stored_file(block)),
         "content" if content.value.as_array().is_some_and(|all| all.iter().any(|it| it["type"] != "text")) => {
             Ok(conversation.unshowable("a document that holds pictures cannot be shown; send them beside it", block))
@@ -134,12 +137,18 @@ fn document(conversation: &mut Conversation, block: &Field) -> Result<Part, Erro
     }
 }
 
-/// A text or a list of text blocks, below the members `headings` of its `block`.
-fn titled(block: &Field, headings: &[&str], content: &Field) -> Result<Part, Error> {
+/// A line for each of the members `keys` that `block` has.
+fn heading(block: &Field, keys: &[&str]) -> Result<String, Error> {
     let mut text = String::new();
-    for key in headings {
+    for key in keys {
         text.extend(block.get::<Option<&str>>(key)?.map(|value| format!("{key}: {value}\n")));
     }
+    Ok(text)
+}
+
+/// A text or a list of text blocks, below the members `headings` of its `block`.
+fn titled(block: &Field, headings: &[&str], content: &Field) -> Result<Part, Error> {
+    let mut text = heading(block, headings)?;
     match content.value.as_str() {
         Some(whole) => text += whole,
         None => {

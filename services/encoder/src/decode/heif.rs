@@ -1,10 +1,10 @@
 //! HEIC and AVIF, which libvips and libheif turn into an upright PNG.
 
 use sublet_domain::Error;
+use sublet_readers::{Program, Run};
 
 use super::colour;
 use super::stored::{Reading, Stored};
-use crate::program::{Program, Run};
 
 const VIPS: Program = Program { name: "vips", package: "libvips-tools" };
 

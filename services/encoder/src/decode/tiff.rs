@@ -7,10 +7,10 @@ use image::imageops::FilterType;
 use image::{DynamicImage, ImageFormat, ImageReader};
 use moxcms::ColorProfile;
 use sublet_domain::Error;
+use sublet_readers::{Program, Run};
 
 use super::metadata;
 use super::stored::{Reading, Stored};
-use crate::program::{Program, Run};
 
 const MAGICK: Program = Program { name: "convert", package: "imagemagick" };
 /// A fax's pixels are up to about four times as long as they are wide. Other ratios are mistakes of the writer.

@@ -12,17 +12,16 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 /// An older kernel enforces the part that it knows.
 const LANDLOCK: ABI = ABI::V6;
-const SOFTWARE: [&str; 8] =
-    ["/bin", "/lib", "/lib64", "/usr", "/nix/store", "/etc/ld.so.cache", "/etc/ImageMagick-6", "/etc/ImageMagick-7"];
+const SOFTWARE: [&str; 6] = ["/bin", "/lib", "/lib64", "/usr", "/nix/store", "/etc/ld.so.cache"];
+/// Poppler asks Fontconfig for the fonts that a PDF names and does not hold.
+const SETTINGS: [&str; 4] = ["/etc/ImageMagick-6", "/etc/ImageMagick-7", "/etc/fonts", "/var/cache/fontconfig"];
 
 /// For the rest of the thread's life. It may still run `program`, and do as it likes in `folder`.
 pub(crate) fn confine(program: &Path, folder: &Path) -> io::Result<()> {
     static WARNING: Once = Once::new();
     if confine_files(program, folder).map_err(io::Error::other)? == RulesetStatus::NotEnforced {
         WARNING.call_once(|| {
-            tracing::warn!(
-                "this kernel has no Landlock, so programs that read pictures and sounds can open other files"
-            );
+            tracing::warn!("this kernel has no Landlock, so programs that read callers' files can open other files");
         });
     }
     bar_sockets().map_err(io::Error::other)
@@ -35,7 +34,7 @@ fn confine_files(program: &Path, folder: &Path) -> Result<RulesetStatus, Ruleset
         .handle_access(AccessFs::from_all(LANDLOCK))?
         .scope(Scope::from_all(LANDLOCK))?
         .create()?
-        .add_rules(path_beneath_rules(SOFTWARE, AccessFs::from_read(LANDLOCK)))?
+        .add_rules(path_beneath_rules(SOFTWARE.iter().chain(&SETTINGS), AccessFs::from_read(LANDLOCK)))?
         .add_rules(path_beneath_rules(own, AccessFs::from_read(LANDLOCK)))?
         .add_rules(path_beneath_rules([folder], AccessFs::from_all(LANDLOCK)))?
         .restrict_self()?;

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
+use std::num::NonZero;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -18,19 +19,23 @@ use crate::sandbox;
 const MEMORY_BYTES: u64 = 4 << 30;
 const PATIENCE: Duration = Duration::from_secs(60);
 const THREADS: u64 = 2;
+const MOST_CORES: usize = 16;
 /// The end of a program's messages has the cause of its failure.
 const COMPLAINT_BYTES: u64 = 2048;
 
 /// A program that takes a file on its standard input, and writes to its standard output.
-pub(crate) struct Program {
+pub struct Program {
+    /// Its name on the `PATH`.
     pub name: &'static str,
     /// Its package in Debian and Ubuntu.
     pub package: &'static str,
 }
 
 /// One run of a program.
-pub(crate) struct Run<'a> {
+pub struct Run<'a> {
+    /// What runs.
     pub program: Program,
+    /// What follows its name.
     pub arguments: &'a [&'a str],
     /// The names and contents of files to put in its working directory.
     pub beside: &'a [(&'a str, &'a [u8])],
@@ -40,24 +45,41 @@ pub(crate) struct Run<'a> {
     pub most: u64,
 }
 
-enum Outcome {
-    Output(Vec<u8>),
+/// The most cores that reading one file should use.
+pub fn cores() -> usize {
+    thread::available_parallelism().map_or(1, NonZero::get).min(MOST_CORES)
+}
+
+enum Outcome<T> {
+    Output(T, String),
     Failed(ExitStatus, String),
     TooSlow,
 }
 
 impl Run<'_> {
     /// What the program makes of `file`.
-    pub(crate) fn output(&self, file: &[u8]) -> Result<Vec<u8>, Error> {
+    pub fn output(&self, file: &[u8]) -> Result<Vec<u8>, Error> {
+        let mut whole = Vec::new();
+        self.stream(file, |output| output.read_to_end(&mut whole))?;
+        Ok(whole)
+    }
+
+    /// What `read` makes of the program's output as it comes, and the program's last complaint, which may be empty.
+    pub fn stream<T: Send>(
+        &self,
+        file: &[u8],
+        read: impl FnOnce(&mut dyn Read) -> io::Result<T> + Send,
+    ) -> Result<(T, String), Error> {
         let (Program { name, package }, subject) = (&self.program, self.subject);
         let Some(path) = find(name) else {
             return Err(Error::Invalid(format!(
                 "reading {subject} takes the program {name}, which the server lacks; install the package {package}"
             )));
         };
-        let outcome = self.run(&path, file).map_err(|cause| Error::Internal(format!("cannot run {name}: {cause}")))?;
+        let outcome =
+            self.run(&path, file, read).map_err(|cause| Error::Internal(format!("cannot run {name}: {cause}")))?;
         let cause = match outcome {
-            Outcome::Output(output) => return Ok(output),
+            Outcome::Output(output, complaint) => return Ok((output, complaint)),
             Outcome::Failed(status, complaint) if status.code().is_some() && !complaint.is_empty() => complaint,
             Outcome::Failed(status, _) => format!("it stopped its reader ({status})"),
             Outcome::TooSlow => format!("it takes longer than the limit of {} s", PATIENCE.as_secs()),
@@ -65,7 +87,12 @@ impl Run<'_> {
         Err(Error::Invalid(format!("cannot read {subject}: {cause}")))
     }
 
-    fn run(&self, program: &Path, file: &[u8]) -> io::Result<Outcome> {
+    fn run<T: Send>(
+        &self,
+        program: &Path,
+        file: &[u8],
+        read: impl FnOnce(&mut dyn Read) -> io::Result<T> + Send,
+    ) -> io::Result<Outcome<T>> {
         let folder = tempfile::tempdir()?;
         self.beside.iter().try_for_each(|(name, content)| fs::write(folder.path().join(name), content))?;
         let mut child = self.start(program, folder.path(), file)?;
@@ -75,20 +102,22 @@ impl Run<'_> {
             let (done, wait) = std::sync::mpsc::channel();
             let messages = scope.spawn(|| end_of(messages));
             scope.spawn(move || {
-                let mut read = Vec::new();
-                done.send(output.take(self.most.saturating_add(1)).read_to_end(&mut read).map(|_| read)).ok();
+                let mut output = output.take(self.most.saturating_add(1));
+                let made = read(&mut output).and_then(|made| io::copy(&mut output, &mut io::sink()).map(|_| made));
+                let is_too_long = output.limit() == 0;
+                done.send(made.map(|made| (made, is_too_long))).ok();
             });
             let output = wait.recv_timeout(PATIENCE).ok();
-            if !matches!(&output, Some(Ok(output)) if output.len() as u64 <= self.most) {
+            if !matches!(&output, Some(Ok((_, false)))) {
                 kill_process_group(group, Signal::KILL).ok();
             }
             (output, messages.join().unwrap_or_default())
         });
-        let status = child.wait()?;
+        let (status, complaint) = (child.wait()?, complaint(&messages, folder.path()));
         Ok(match output.transpose()? {
             None => Outcome::TooSlow,
-            Some(output) if status.success() || output.len() as u64 > self.most => Outcome::Output(output),
-            Some(_) => Outcome::Failed(status, complaint(&messages, folder.path())),
+            Some((made, is_too_long)) if status.success() || is_too_long => Outcome::Output(made, complaint),
+            Some(_) => Outcome::Failed(status, complaint),
         })
     }
 
@@ -116,12 +145,12 @@ fn find(name: &str) -> Option<PathBuf> {
     env::split_paths(&folders).find_map(|folder| folder.join(name).canonicalize().ok().filter(|path| path.is_file()))
 }
 
-/// These calls fail only if the child has ended already. The limit on CPU time ends one whose encoder has died.
+/// These calls fail only if the child has ended already. The limit on CPU time ends one whose parent has died.
 fn limit(child: &Child) {
     for (resource, wanted) in [
         (Resource::Data, MEMORY_BYTES),
         (Resource::Fsize, MEMORY_BYTES),
-        (Resource::Cpu, PATIENCE.as_secs() * THREADS),
+        (Resource::Cpu, PATIENCE.as_secs() * cores() as u64),
         (Resource::Core, 0),
     ] {
         let most = Some(getrlimit(resource).maximum.map_or(wanted, |most| most.min(wanted)));

@@ -8,7 +8,8 @@ use sublet_domain::{Bytes, MediaId};
 /// What an entry costs beside its value, so that tiny values cannot pile up without bound.
 const ENTRY: Bytes = Bytes(256);
 
-pub(crate) struct Cache<Value> {
+/// Values by the hash of the file that they come from.
+pub struct Cache<Value> {
     limit: Bytes,
     entries: Mutex<Entries<Value>>,
 }
@@ -19,16 +20,18 @@ struct Entries<Value> {
 }
 
 impl<Value: Clone> Cache<Value> {
-    pub(crate) fn new(limit: Bytes) -> Self {
+    /// An empty one, for values of `limit` in all.
+    pub fn new(limit: Bytes) -> Self {
         Self { limit, entries: Mutex::new(Entries { by_age: LruCache::unbounded(), used: Bytes(0) }) }
     }
 
-    pub(crate) fn get(&self, id: MediaId) -> Option<Value> {
+    /// Counts as a use.
+    pub fn get(&self, id: MediaId) -> Option<Value> {
         self.lock().by_age.get(&id).map(|(value, _)| value.clone())
     }
 
     /// A value larger than the whole cache is not kept, and pushes nothing out.
-    pub(crate) fn insert(&self, id: MediaId, value: Value, size: Bytes) {
+    pub fn insert(&self, id: MediaId, value: Value, size: Bytes) {
         let size = size + ENTRY;
         let mut entries = self.lock();
         entries.remove(id);
@@ -44,7 +47,8 @@ impl<Value: Clone> Cache<Value> {
         entries.used += size;
     }
 
-    pub(crate) fn remove(&self, id: MediaId) {
+    /// Frees a value that will not be needed again.
+    pub fn remove(&self, id: MediaId) {
         self.lock().remove(id);
     }
 
