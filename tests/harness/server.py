@@ -51,9 +51,9 @@ def binary() -> Path:
 
 
 def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
-    """The caller's environment without what would configure the server, and with the arena poisoned."""
+    """The caller's environment without what would configure the server, with the arena poisoned and no plan kept."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("LLAMA_", "OTEL_", "HF_", "RUST_LOG"))}
-    return inherited | {"SUBLET_POISON_ARENA": "1"} | dict(extra or {})
+    return inherited | {"SUBLET_POISON_ARENA": "1", "SUBLET_CACHE_DIR": ""} | dict(extra or {})
 
 
 def reserve_port(port: int = 0) -> int:

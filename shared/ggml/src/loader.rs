@@ -7,6 +7,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 
 use memmap2::MmapOptions;
 use sublet_domain::Bytes;
@@ -16,8 +17,9 @@ use crate::node::Records;
 use crate::{Backend, Error, HostBuffer, LoadMode, Result, Source, Store, Stored, Type};
 
 /// One thread reads the page cache at a few GB/s, and a GPU takes several times that.
-const READERS: usize = 6;
-const PIECE: usize = 16 << 20;
+const READERS: usize = 12;
+/// Each reader pins a buffer of this size, which takes the longer the larger it is.
+const PIECE: usize = 8 << 20;
 /// Reads that pass the page cache start and end on a multiple of this, in the file and in memory.
 const SECTOR: usize = 4096;
 
@@ -104,7 +106,7 @@ impl Loader {
 
     /// Gives the tensors their memory and values. The result is what they take of the device.
     pub fn finish(self, loading: Loading) -> Result<Bytes> {
-        let mut on_device = Bytes(0);
+        let (mut on_device, began) = (Bytes(0), Instant::now());
         for (home, (store, tensors)) in &self.homes {
             match home {
                 _ if loading == Loading::Outline => store.pretend(),
@@ -122,6 +124,9 @@ impl Loader {
             if locks && loading == Loading::Weights && *home != Home::Gpu {
                 lock(tensors);
             }
+        }
+        if loading == Loading::Weights {
+            tracing::info!("loaded {on_device} of weights in {:.2?}", began.elapsed());
         }
         Ok(on_device)
     }
@@ -148,7 +153,8 @@ impl Loader {
             Ok(())
         };
         // A whole tensor may be large, so few are in flight.
-        let readers = pieces.len().min(if whole { 2 } else { READERS });
+        let cores = std::thread::available_parallelism().map_or(2, usize::from);
+        let readers = pieces.len().min(if whole { 2 } else { cores.clamp(4, READERS) });
         std::thread::scope(|scope| {
             let threads: Vec<_> = (0..readers).map(|_| scope.spawn(work)).collect();
             threads.into_iter().try_for_each(|thread| thread.join().expect("a reader does not panic"))

@@ -19,6 +19,8 @@ const TOLERANCE: f64 = 0.05;
 
 /// Why an operation has its plain form when no kernel takes its weights.
 pub const NO_KERNEL: &str = "no kernel serves this format, shape or placement";
+const NO_GPU: &str = "no GPU";
+const STOCK_KERNELS: &str = "SUBLET_STOCK_KERNELS is set";
 
 /// One of an operation's two forms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,9 +40,9 @@ pub struct Forms {
 
 pub(crate) fn why_all_plain(backend: Backend) -> Option<&'static str> {
     if !backend.is_gpu() {
-        return Some("no GPU");
+        return Some(NO_GPU);
     }
-    std::env::var_os(STOCK_KERNELS_VARIABLE).filter(|value| value == "1").map(|_| "SUBLET_STOCK_KERNELS is set")
+    std::env::var_os(STOCK_KERNELS_VARIABLE).filter(|value| value == "1").map(|_| STOCK_KERNELS)
 }
 
 fn faulted() -> String {
@@ -62,6 +64,11 @@ impl Forms {
     pub fn list(&self) -> Vec<(String, String)> {
         let words = |reason: &Option<_>| reason.as_ref().map_or("kernel".into(), |reason| format!("plain: {reason}"));
         self.reasons.iter().map(|(operation, reason)| (operation.clone(), words(reason))).collect()
+    }
+
+    /// Whether an operation is plain because its kernel has failed, which it may not do another time.
+    pub fn has_failures(&self) -> bool {
+        self.reasons.values().flatten().any(|reason| ![NO_KERNEL, NO_GPU, STOCK_KERNELS].contains(&reason.as_str()))
     }
 
     /// Takes in the verdicts of `other`.

@@ -30,10 +30,10 @@ pub(crate) static ROUTED: Module =
 pub(crate) static TOWER: Module =
     Module::new(source!("arguments.h", "instructions.cu", "prelude.cu", "attention.cu", "elements.cu"));
 
-/// Starts to compile the language model's kernels on other threads, so that the first pass need not wait for them.
+/// Starts to compile kernels on other threads. The self-check meanwhile compiles attention's, which follow the model.
 pub fn compile_ahead(backend: Backend) {
     if forms::why_all_plain(backend).is_none() {
-        for module in [&DELTA_NET, &PRODUCTS, &ROUTED] {
+        for module in [&DELTA_NET, &PRODUCTS, &ROUTED, &TOWER] {
             std::thread::spawn(|| module.code().is_ok());
         }
     }

@@ -3,9 +3,11 @@
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
+use std::time::Instant;
 
 use libloading::Library;
 use sublet_ggml::{Error, Result};
+use sublet_memo::Memo;
 
 const STEP: &str = "cannot compile a kernel";
 
@@ -25,8 +27,30 @@ unsafe fn function<F: Copy>(name: &str) -> Result<F> {
     unsafe { library.get::<F>(name.as_bytes()) }.map(|symbol| *symbol).map_err(|cause| Error::new(STEP, cause))
 }
 
-/// The machine code of `source`.
+/// The machine code of `source`, from an earlier start if one has compiled the same.
 pub(crate) fn compile(source: &str, options: &[String]) -> Result<Vec<u8>> {
+    let memo = Memo::of("kernels", &[&version()?, &options.join(" "), source]);
+    if let Some(code) = memo.as_ref().and_then(Memo::read) {
+        return Ok(code);
+    }
+    let began = Instant::now();
+    let code = compile_anew(source, options)?;
+    tracing::info!("compiled {} KiB of kernels in {:.2?}", code.len() >> 10, began.elapsed());
+    memo.iter().for_each(|memo| memo.write(&code));
+    Ok(code)
+}
+
+fn version() -> Result<String> {
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: the function has this type, and both places outlive the call.
+    unsafe {
+        let ask = function::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("nvrtcVersion")?;
+        ask(&raw mut major, &raw mut minor);
+    }
+    Ok(format!("{major}.{minor}"))
+}
+
+fn compile_anew(source: &str, options: &[String]) -> Result<Vec<u8>> {
     let terminated = |text: &str| CString::new(text).map_err(|cause| Error::new(STEP, cause));
     let (source, options) = (terminated(source)?, options.iter().map(|option| terminated(option)));
     let options = options.collect::<Result<Vec<_>>>()?;

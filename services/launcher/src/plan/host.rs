@@ -28,7 +28,7 @@ const LAYOUTS: [Layout; 2] = [
     },
 ];
 
-pub(super) fn available() -> io::Result<Bytes> {
+pub fn available() -> io::Result<Bytes> {
     let kibibytes = counter(&fs::read_to_string("/proc/meminfo")?, "MemAvailable:");
     let machine = Bytes(kibibytes.ok_or_else(|| io::Error::other("/proc/meminfo has no MemAvailable"))? << 10);
     // A kernel without control groups has no such file, and sets no limit.

@@ -8,6 +8,7 @@ mod search;
 mod table;
 mod usage;
 
+pub use host::available as available_on_host;
 use meter::Meter;
 pub use placement::Process;
 use placement::{Freedom, Placement};

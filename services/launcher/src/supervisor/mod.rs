@@ -7,12 +7,15 @@ pub mod heartbeat;
 mod keeper;
 pub mod news;
 mod probe;
+mod recall;
 mod vigil;
 
 use std::ffi::OsString;
+use std::time::Instant;
 
 use futures::future::try_join_all;
 use keeper::Keeper;
+use recall::Recall;
 use sublet_gateway::Supervision;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -39,9 +42,8 @@ pub async fn run(settings: &Settings, words: &[OsString]) -> Result<(), Error> {
         Ok(())
     };
     let models = async {
-        let Some(plan) = stop.run_until_cancelled(supervisor.plan()).await.transpose()? else { return Ok(()) };
-        tracing::info!("{}", plan.summary());
-        supervisor.models(&plan, &gateway_is_up, &drained).await
+        let Some(planned) = stop.run_until_cancelled(supervisor.plan()).await.transpose()? else { return Ok(()) };
+        supervisor.models(&planned.plan, &gateway_is_up, &drained).await.inspect_err(|_| planned.distrust())
     };
     let second_signal = async {
         signals.next().await;
@@ -62,9 +64,37 @@ struct Supervisor<'a> {
     wants_sleep: watch::Sender<bool>,
 }
 
+/// A plan, and where it is kept for the next start.
+pub struct Planned {
+    pub plan: Plan,
+    recall: Option<Recall>,
+}
+
+impl Planned {
+    /// After a start that has failed, the next one plans anew.
+    fn distrust(&self) {
+        self.recall.iter().for_each(Recall::forget);
+    }
+}
+
 impl Supervisor<'_> {
+    async fn plan(&self) -> Result<Planned, Error> {
+        let (began, recall) = (Instant::now(), Recall::new(self.settings).await);
+        let (plan, how) = match recall.as_ref().and_then(|recall| recall.plan(self.settings)) {
+            Some(plan) => (plan, "found the memory plan of an earlier start"),
+            None => {
+                let plan = self.plan_anew().await?;
+                recall.iter().for_each(|recall| recall.keep(&plan, self.settings));
+                (plan, "made the memory plan")
+            }
+        };
+        tracing::info!("{how} in {:.2?}", began.elapsed());
+        tracing::info!("{}", plan.summary());
+        Ok(Planned { plan, recall })
+    }
+
     /// Has a short-lived child make the plan, so that the launcher never holds a CUDA context.
-    async fn plan(&self) -> Result<Plan, Error> {
+    async fn plan_anew(&self) -> Result<Plan, Error> {
         let child = self.command(Role::Plan, None)?.spawn().map_err(Error::system("start the memory plan"))?;
         let output = child.wait_with_output().await.map_err(Error::system("wait for the memory plan"))?;
         if !output.status.success() {
@@ -83,10 +113,11 @@ impl Supervisor<'_> {
         let roles = [Role::Decoder].into_iter().chain(encoder);
         let services: Vec<_> = roles.map(|role| (role, CancellationToken::new())).collect();
         let announce = async {
+            let began = Instant::now();
             for is_up in services.iter().map(|(_, is_up)| is_up).chain([gateway_is_up]) {
                 is_up.cancelled().await;
             }
-            tracing::info!("all services are ready");
+            tracing::info!("all services are ready, {:.2?} after the plan", began.elapsed());
             self.news.send_modify(|news| news.starting = false);
         };
         let keepers = async {
