@@ -226,10 +226,9 @@ def test_both_ports_serve_tls(small_flags, tmp_path):
         assert server.health() is None
         server.url = server.url.replace("http:", "https:")
         assert server.post(CHAT, chat_body("Hi"), verify=certificate).json()["usage"]["completion_tokens"] == 12
-        with grpc.secure_channel(
-            server.grpc_address, grpc.ssl_channel_credentials(certificate.read_bytes())
-        ) as channel:
-            assert protos().InferenceStub(channel).GetModel(protos().GetModelRequest()).context == 4096
+        for address in server.grpc_address, f"127.0.0.1:{server.port}":
+            with grpc.secure_channel(address, grpc.ssl_channel_credentials(certificate.read_bytes())) as channel:
+                assert protos().InferenceStub(channel).GetModel(protos().GetModelRequest()).context == 4096
     finally:
         server.stop()
 

@@ -89,7 +89,7 @@ def test_look_ups_copy_a_text_with_real_weights(serve, smolvlm):
     assert accepted >= 8
 
 
-@pytest.mark.parametrize(("kinds", "words"), [("ngram-mod", "drafter ngram-mod"), (3, "speculative.type")])
+@pytest.mark.parametrize(("kinds", "words"), [("draft-eagle3", "drafter draft-eagle3"), (3, "speculative.type")])
 def test_a_request_for_an_unknown_drafter_is_refused_by_name(everything, kinds, words):
     refusal = everything.try_chat("Hello", **{"speculative.type": kinds})
     assert refusal.status_code == 400 and words in refusal.json()["error"]["message"]

@@ -1,6 +1,8 @@
 """One trace across the three services, as an OTLP collector receives it."""
 
 import contextlib
+import ssl
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -10,7 +12,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
-from harness import Server, user
+from harness import Server, models, user
 from harness.chat import chat_body, events
 from harness.jaeger import attributes, jaeger, spans_of
 from harness.pictures import encode, noise
@@ -25,7 +27,7 @@ TRACES = {"http": "11" * 16, "grpc": "22" * 16}
 
 
 @contextlib.contextmanager
-def http_collector(exports):
+def http_collector(exports, identity=None):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -36,13 +38,18 @@ def http_collector(exports):
             self.end_headers()
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as collector:
+        if identity:
+            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=identity)
+            context.verify_mode = ssl.CERT_REQUIRED
+            context.load_cert_chain(identity)
+            collector.socket = context.wrap_socket(collector.socket, server_side=True)
         threading.Thread(target=collector.serve_forever, daemon=True).start()
         yield collector.server_port
         collector.shutdown()
 
 
 @contextlib.contextmanager
-def grpc_collector(exports):
+def grpc_collector(exports, identity=None):
     class Service(otlp_grpc.TraceServiceServicer):
         def Export(self, request, context):
             exports.append(request)
@@ -50,7 +57,10 @@ def grpc_collector(exports):
 
     collector = grpc.server(ThreadPoolExecutor(3))
     otlp_grpc.add_TraceServiceServicer_to_server(Service(), collector)
-    port = collector.add_insecure_port("127.0.0.1:0")
+    if pem := identity and identity.read_bytes():
+        port = collector.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([(pem, pem)], pem, True))
+    else:
+        port = collector.add_insecure_port("127.0.0.1:0")
     collector.start()
     yield port
     collector.stop(None)
@@ -69,6 +79,24 @@ def ask_both_ways(server):
         request = protos().ChatRequest(messages=[{"content": content}], options={"max_tokens": 4})
         _, call = protos().InferenceStub(channel).Chat.with_call(request, metadata=list(headers("grpc").items()))
     assert {"http": response.headers["x-trace-id"], "grpc": dict(call.initial_metadata())["x-trace-id"]} == TRACES
+
+
+@pytest.mark.parametrize(("protocol", "collector"), [("http/protobuf", http_collector), ("grpc", grpc_collector)])
+def test_spans_reach_an_https_collector_only_if_its_certificate_is_trusted(tmp_path, protocol, collector):
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=collector -keyout -"
+    extensions = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    identity, stranger = tmp_path / "identity.pem", tmp_path / "stranger.pem"
+    for path in identity, stranger:
+        path.write_bytes(subprocess.check_output(f"{make} {extensions}".split()))
+    for trusted in identity, stranger:
+        with collector(exports := [], identity) as port:
+            settings = {"ENDPOINT": f"https://127.0.0.1:{port}", "PROTOCOL": protocol, "CERTIFICATE": trusted}
+            settings |= {"CLIENT_CERTIFICATE": identity, "CLIENT_KEY": identity}
+            env = {f"OTEL_EXPORTER_OTLP_{name}": str(value) for name, value in settings.items()}
+            with Server("-m", models.tiny().model, "-c", 256, "-t", 1, env=env) as server:
+                server.chat("Hello")
+        names = {span.name for export in exports for _, span in spans_of(export)}
+        assert ("chat model.gguf" in names) == (trusted == identity)
 
 
 @pytest.mark.parametrize(("protocol", "collector"), [(None, http_collector), ("grpc", grpc_collector)])

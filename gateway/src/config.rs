@@ -26,8 +26,8 @@ pub struct Config {
     pub host: String,
     /// The HTTP port.
     pub port: u16,
-    /// The gRPC port.
-    pub grpc_port: u16,
+    /// The port for gRPC alone.
+    pub grpc_port: GrpcPort,
     /// Whether an encoder runs.
     pub vision: bool,
     /// Whether the flags turn thinking on, also in a dialect whose requests must ask for it.
@@ -68,6 +68,17 @@ pub struct Sleep {
     pub after: Duration,
     /// The launcher stops them when this turns true, and starts them when it turns false.
     pub wanted: watch::Sender<bool>,
+}
+
+/// Where gRPC is served, besides the HTTP port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GrpcPort {
+    /// Nowhere.
+    Off,
+    /// On the port that the user has named.
+    Given(u16),
+    /// On this one, if it is free, and until another Sublet needs it.
+    Spare(u16),
 }
 
 /// A server certificate, as PEM files.

@@ -7,40 +7,40 @@ mod grpc;
 mod http;
 mod keys;
 mod limits;
+mod log;
 mod memory;
 mod net;
 mod origins;
 mod pdf;
 mod pictures;
 
-use std::iter::repeat;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::join_all;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use crate::backend::Backend;
-pub use crate::config::{Config, Sleep, Supervision, TlsFiles};
+pub use crate::config::{Config, GrpcPort, Sleep, Supervision, TlsFiles};
 pub use crate::error::Error;
-use crate::net::{Port, Protocol};
+use crate::net::{Ports, Routes};
 
 /// The time for replies that were cut off to tell their clients so.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
 /// Serves both ports until `shutdown`, and then lets the replies under way finish for up to [`Config::drain`].
 pub async fn serve(config: Config, shutdown: CancellationToken) -> Result<(), Error> {
-    let http_ports = Port::bind_all(&config, Protocol::Http).await?;
-    let grpc_ports = Port::bind_all(&config, Protocol::Grpc).await?;
+    let ports = Ports::bind(&config).await?;
     let cut_off = CancellationToken::new();
     let backend = Arc::new(Backend::new(config, cut_off.clone())?);
     let pool = memory::Pool::new();
     let bodies = http::Budget::new(pool.clone(), backend.config.timeout);
-    let http_routes = http::routes(&backend, bodies.clone());
-    let grpc_routes = grpc::routes(&backend, bodies, shutdown.clone())?;
-    http_ports.iter().zip(&grpc_ports).for_each(|(http, grpc)| announce(&backend.config, http, grpc));
+    let routes = Routes {
+        http: http::routes(&backend, bodies.clone()),
+        grpc: grpc::routes(&backend, bodies, shutdown.clone())?,
+    };
+    ports.announce(&backend.config);
 
     let _trimming = AbortOnDropHandle::new(tokio::spawn(pool.give_back()));
     let _sleep = backend.config.sleep.clone().map(|sleep| {
@@ -49,8 +49,7 @@ pub async fn serve(config: Config, shutdown: CancellationToken) -> Result<(), Er
     });
 
     let connections = TaskTracker::new();
-    let ports = http_ports.into_iter().zip(repeat(http_routes)).chain(grpc_ports.into_iter().zip(repeat(grpc_routes)));
-    join_all(Vec::from_iter(ports.map(|(port, routes)| port.serve(routes, &connections, &shutdown)))).await;
+    ports.serve(&routes, &connections, &shutdown).await;
     connections.close();
     if timeout(backend.config.drain, connections.wait()).await.is_err() {
         tracing::warn!("stopping with {} connections still open", connections.len());
@@ -58,14 +57,6 @@ pub async fn serve(config: Config, shutdown: CancellationToken) -> Result<(), Er
         timeout(LAST_WORDS, connections.wait()).await.ok();
     }
     Ok(())
-}
-
-fn announce(config: &Config, http: &Port, grpc: &Port) {
-    let scheme = if config.tls.is_some() { "https" } else { "http" };
-    tracing::info!("listening on {scheme}://{}, and for gRPC on {}", http.address, grpc.address);
-    if config.api_keys.is_empty() && !http.address.ip().to_canonical().is_loopback() {
-        tracing::warn!("anyone who can reach this machine can use the server; set --api-key to prevent that");
-    }
 }
 
 /// Makes property tests repeatable.

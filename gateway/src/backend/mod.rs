@@ -26,7 +26,9 @@ use tonic::transport::Channel;
 use tonic::{Response, Status};
 use tracing::Instrument;
 
+use self::replies::Started;
 pub use self::replies::{Replies, Reply};
+use crate::log::{self, ReplyLine};
 use crate::pdf::Pdfs;
 use crate::pictures::{Loader, Picture};
 use crate::{Config, limits, memory};
@@ -83,10 +85,12 @@ impl Backend {
                 let follows = !started.is_empty();
                 calls.push_back(async move {
                     let span = span::begin(&request, model);
+                    // The log shows progress, whether or not the caller wants it.
+                    let wants_progress = std::mem::replace(&mut request.options.report_progress, true);
                     let request = v1::PreparedRequest { follows, ..request.into() };
                     let call = async { answer(self.decoder().generate(traced(request)).await) };
                     let events = call.instrument(span.clone()).await.inspect_err(|error| span::fail(&span, error))?;
-                    Ok::<_, Error>((events, span))
+                    Ok::<_, Error>(Started { events, span, line: ReplyLine::new(model), wants_progress })
                 });
                 if !follows || calls.len() > 1 {
                     started.extend(calls.try_next().await?);
@@ -113,7 +117,9 @@ impl Backend {
         if length > 0.0 {
             embedding.values.iter_mut().for_each(|value| *value = (f64::from(*value) / length) as f32);
         }
-        Ok(embedding.into())
+        let embedding = PromptEmbedding::from(embedding);
+        log::count_embedded(embedding.tokens);
+        Ok(embedding)
     }
 
     /// The vector of each request, in order.

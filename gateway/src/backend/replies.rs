@@ -1,5 +1,7 @@
 //! The replies to one request, as events or whole.
 
+use std::future::ready;
+
 use futures::stream::{self, BoxStream, SelectAll};
 use futures::{Stream, StreamExt, TryStreamExt};
 use sublet_domain::{ChosenToken, Delta, Error, Event, ScoredToken, Summary, TokenCount, ToolCall};
@@ -9,9 +11,18 @@ use tonic::Streaming;
 use tracing::{Instrument, Span};
 
 use super::span;
+use crate::log::ReplyLine;
 use crate::{limits, memory};
 
 type Events = BoxStream<'static, Result<(usize, Event), Error>>;
+
+/// A reply that the decoder has been asked for.
+pub(super) struct Started {
+    pub events: Streaming<v1::Event>,
+    pub span: Span,
+    pub line: ReplyLine,
+    pub wants_progress: bool,
+}
 
 /// Replies that the decoder has accepted. Dropping them cancels them.
 pub struct Replies {
@@ -33,16 +44,17 @@ pub struct Reply {
 
 impl Replies {
     /// Waits until every reply is accepted, so that a refusal comes before a stream starts.
-    pub(super) async fn accept(
-        streams: Vec<(Streaming<v1::Event>, Span)>,
-        cut_off: &CancellationToken,
-    ) -> Result<Self, Error> {
+    pub(super) async fn accept(streams: Vec<Started>, cut_off: &CancellationToken) -> Result<Self, Error> {
         let mut replies = Self { prompt_tokens: Vec::new(), events: SelectAll::new() };
-        for (index, (stream, span)) in streams.into_iter().enumerate() {
-            let events = until_done(stream, span.clone(), cut_off.clone()).inspect(move |event| match event {
-                Ok(event) => span::note(&span, event),
-                Err(error) => span::fail(&span, error),
+        for (index, Started { events, span, mut line, wants_progress }) in streams.into_iter().enumerate() {
+            let events = until_done(events, span.clone(), cut_off.clone()).inspect(move |event| {
+                line.note(event);
+                match event {
+                    Ok(event) => span::note(&span, event),
+                    Err(error) => span::fail(&span, error),
+                }
             });
+            let events = events.try_filter(move |event| ready(wants_progress || !matches!(event, Event::Progress(_))));
             let mut events = events.map_ok(move |event| (index, event)).boxed();
             match events.try_next().await? {
                 Some((_, Event::Accepted { prompt_tokens })) => replies.prompt_tokens.push(prompt_tokens),

@@ -45,15 +45,6 @@ pub fn note(span: &Span, event: &Event) {
     }
 }
 
-/// The kind alone: an error's message may quote the request.
 pub fn fail(span: &Span, error: &Error) {
-    let kind = match error {
-        Error::Invalid(_) => "invalid",
-        Error::ContextExceeded { .. } => "context_exceeded",
-        Error::Unsupported(_) => "unsupported",
-        Error::Busy(_) => "busy",
-        Error::Unavailable(_) => "unavailable",
-        Error::Internal(_) => "internal",
-    };
-    span.record("otel.status_code", "error").record("error.type", kind);
+    span.record("otel.status_code", "error").record("error.type", crate::log::kind(error));
 }

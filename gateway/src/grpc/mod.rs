@@ -13,14 +13,15 @@ use axum::middleware::{self, Next};
 use axum::response::Response;
 use sublet_proto::v1::inference_server::InferenceServer;
 use tokio_util::sync::CancellationToken;
-use tonic::Status;
 use tonic::service::Routes;
+use tonic::{Code, Status};
 use tonic_health::pb::health_server::HealthServer;
 use tracing::Instrument;
 
 use crate::backend::Backend;
 use crate::http::Budget;
 use crate::keys::Keys;
+use crate::log::Call;
 use crate::origins::Origins;
 use crate::{Error, limits};
 
@@ -36,12 +37,33 @@ pub fn routes(backend: &Arc<Backend>, bodies: Budget, shutdown: CancellationToke
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
     let keys = Keys::new(&backend.config.api_keys);
-    let sized = middleware::from_fn_with_state((bodies, Arc::new(size::Shapes::of_inference())), size::layer);
+    let shapes = Arc::new(size::Shapes::of_inference());
+    let sized = middleware::from_fn_with_state((bodies, Arc::clone(&shapes)), size::layer);
     Ok(routes
         .into_axum_router()
         .layer(sized)
         .layer(middleware::from_fn(trace))
-        .layer(middleware::from_fn_with_state((keys, Origins::new(&backend.config)), admit)))
+        .layer(middleware::from_fn_with_state((keys, Origins::new(&backend.config)), admit))
+        .layer(middleware::from_fn_with_state(shapes, log)))
+}
+
+async fn log(State(shapes): State<Arc<size::Shapes>>, request: Request, next: Next) -> Response {
+    let path = request.uri().path();
+    if !shapes.has_method(path) {
+        return next.run(request).await;
+    }
+    // What is only looked up is polled.
+    let (route, is_lookup) = (format!("gRPC {path}"), path.contains("/Get") || path.contains("/List"));
+    let call = (!is_lookup).then(|| Call::begin(&route));
+    let response = match &call {
+        Some(call) => call.around(next.run(request)).await,
+        None => next.run(request).await,
+    };
+    // A refusal is all in the headers.
+    let code = Status::from_header_map(response.headers()).map(|status| status.code()).filter(|code| *code != Code::Ok);
+    let call = call.or_else(|| code.filter(|code| *code != Code::Unavailable).map(|_| Call::begin(&route)));
+    call.iter().for_each(|call| call.end(code.map(|code| format!("{code:?}"))));
+    response
 }
 
 async fn admit(State((keys, origins)): State<(Keys, Origins)>, request: Request, next: Next) -> Response {

@@ -94,6 +94,11 @@ impl Shapes {
         shapes
     }
 
+    /// Whether this is the path of one of the service's methods.
+    pub fn has_method(&self, path: &str) -> bool {
+        self.requests.contains_key(path)
+    }
+
     /// Whether `message` is well formed and has at most `limit` values.
     fn fits(&self, kind: &str, message: &[u8], mut limit: usize) -> bool {
         self.count_down(kind, message, &mut limit, 0).is_some()

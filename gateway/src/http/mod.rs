@@ -39,7 +39,7 @@ use tower::ServiceBuilder;
 use self::error::ApiError;
 pub use self::layers::buffer::Budget;
 pub use self::layers::discard;
-use self::layers::{buffer, cors, key, trace};
+use self::layers::{buffer, cors, key, log, trace};
 use crate::backend::Backend;
 use crate::keys::Keys;
 use crate::origins::Origins;
@@ -59,6 +59,7 @@ pub fn routes(backend: &Arc<Backend>, bodies: Budget) -> Router {
     let layers = ServiceBuilder::new()
         .layer(from_fn(trace::layer))
         .layer(from_fn(anthropic::error_layer))
+        .layer(from_fn(log::layer))
         .layer(from_fn_with_state(Origins::new(config), cors::layer))
         .layer(from_fn_with_state(Keys::new(&config.api_keys), key::layer))
         .layer(from_fn_with_state(bodies, buffer::layer))

@@ -5,7 +5,8 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
+use http::{Request, Version};
+use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
@@ -16,7 +17,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use super::Protocol;
+use super::{Protocol, Routes};
 use crate::limits;
 
 /// How often a quiet gRPC client is asked whether it is still there.
@@ -25,7 +26,7 @@ const PING_INTERVAL: Duration = Duration::from_secs(60);
 type Outcome = Result<(), Box<dyn Error + Send + Sync>>;
 
 /// How a port treats its connections.
-pub struct Connections {
+pub(super) struct Connections {
     builder: Builder<TokioExecutor>,
     tls: Option<TlsAcceptor>,
     head_time: Duration,
@@ -40,19 +41,19 @@ impl Connections {
         builder.http1().timer(TokioTimer::new()).header_read_timeout(head_time).title_case_headers(true);
         builder.http2().timer(TokioTimer::new()).keep_alive_interval(PING_INTERVAL).keep_alive_timeout(stall_time);
         let builder = match protocol {
-            Protocol::Http => builder.http1_only(),
+            Protocol::Http => builder,
             Protocol::Grpc => builder.http2_only(),
         };
         Self { builder, tls, head_time, stall_time }
     }
 
-    pub async fn serve(self: Arc<Self>, stream: TcpStream, routes: Router, shutdown: CancellationToken) {
+    pub async fn serve(self: Arc<Self>, stream: TcpStream, routes: Routes, shutdown: CancellationToken) {
         if let Err(error) = self.secure(stream, routes, shutdown).await {
             tracing::debug!("a connection ended: {error}");
         }
     }
 
-    async fn secure(&self, stream: TcpStream, routes: Router, shutdown: CancellationToken) -> Outcome {
+    async fn secure(&self, stream: TcpStream, routes: Routes, shutdown: CancellationToken) -> Outcome {
         stream.set_nodelay(true)?;
         // The kernel then closes a connection whose client has vanished or takes nothing of its reply.
         let stall_ms = i32::try_from(self.stall_time.as_millis()).unwrap_or(i32::MAX);
@@ -63,13 +64,14 @@ impl Connections {
         }
     }
 
-    async fn speak<S>(&self, stream: S, routes: Router, shutdown: CancellationToken) -> Outcome
+    async fn speak<S>(&self, stream: S, routes: Routes, shutdown: CancellationToken) -> Outcome
     where
         S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
     {
         let first_request = CancellationToken::new();
-        let service = service_fn(|request| {
+        let service = service_fn(|request: Request<Incoming>| {
             first_request.cancel();
+            let routes = if request.version() == Version::HTTP_2 { &routes.grpc } else { &routes.http };
             routes.clone().oneshot(request)
         });
         let mut connection = pin!(self.builder.serve_connection(TokioIo::new(stream), service));

@@ -18,7 +18,7 @@ pub fn crypto() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
-pub fn acceptor(files: &TlsFiles, protocol: Protocol) -> Result<TlsAcceptor, Error> {
+pub(super) fn acceptor(files: &TlsFiles, protocol: Protocol) -> Result<TlsAcceptor, Error> {
     let bad_certificate = |cause: &dyn Display| unusable("--ssl-cert-file", &files.certificate, cause);
     let bad_key = |cause: &dyn Display| unusable("--ssl-key-file", &files.key, cause);
     let chain: Vec<_> = CertificateDer::pem_file_iter(&files.certificate)
@@ -33,7 +33,8 @@ pub fn acceptor(files: &TlsFiles, protocol: Protocol) -> Result<TlsAcceptor, Err
         .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
         .map_err(|cause| bad_key(&cause))?;
     config.alpn_protocols = match protocol {
-        Protocol::Http => vec![b"http/1.1".into(), b"http/1.0".into()],
+        // The first that the client offers is taken. Browsers offer HTTP/1.1 too, and gRPC's clients only HTTP/2.
+        Protocol::Http => vec![b"http/1.1".into(), b"http/1.0".into(), b"h2".into()],
         Protocol::Grpc => vec![b"h2".into()],
     };
     Ok(TlsAcceptor::from(Arc::new(config)))

@@ -14,7 +14,9 @@ mod signals;
 mod supervisor;
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io::{self, Write};
+use std::path::Path;
 use std::time::Duration;
 
 use sublet_sockets::Sockets;
@@ -43,8 +45,7 @@ pub fn main(words: &[OsString]) -> u8 {
         Err(Error::Usage(usage)) => usage.exit(),
         Err(Error::Reported) => 1,
         Err(error) => {
-            // One write, so that the line stays whole among those of other processes.
-            let _ = io::stderr().write_all(format!("error: {error}\n").as_bytes());
+            sublet_telemetry::last_words(&error);
             if matches!(error, Error::Flags(_) | Error::Bench(sublet_bench::Error::Flags(_))) { 2 } else { 1 }
         }
     }
@@ -52,6 +53,9 @@ pub fn main(words: &[OsString]) -> u8 {
 
 fn run(words: &[OsString]) -> Result<(), Error> {
     let invocation = Invocation::parse(words)?;
+    if let Some(script) = invocation.completions() {
+        return io::stdout().write_all(&script).map_err(Error::system("print the completions"));
+    }
     let mut flags = invocation.flags().clone();
     let (role, sockets, json) = match invocation.task {
         Some(Task::Bench(args)) => {
@@ -66,7 +70,8 @@ fn run(words: &[OsString]) -> Result<(), Error> {
     let sockets = sockets.map_or_else(private_sockets, Ok)?;
     let briefing = role.map(Briefing::receive).transpose()?.flatten();
     let name = role.map_or_else(|| "sublet".to_owned(), |role| format!("sublet-{role}"));
-    let _telemetry = sublet_telemetry::init(&name, flags.process.log_level())?;
+    let log_file = flags.process.log_file.as_deref().map(append_to).transpose()?;
+    let _telemetry = sublet_telemetry::init(&name, flags.process.log_level(), log_file)?;
     if briefing.is_none() && !invocation.ignored.is_empty() {
         tracing::warn!("these llama-server settings have no effect in Sublet: {}", invocation.ignored.join(", "));
     }
@@ -134,6 +139,12 @@ fn lone_gateway(flags: &Flags, sockets: &Sockets) -> Result<(), Error> {
     };
     let config = flags.serving.config(sockets, vision, flags.chat.thinks(), flags.process.drain())?;
     serve(config.drain, async |stop| services::gateway(config, stop).await)
+}
+
+/// Every process of the instance writes to it.
+fn append_to(path: &Path) -> Result<File, Error> {
+    let file = File::options().append(true).create(true).open(path);
+    file.map_err(|cause| Error::Flags(format!("cannot write {} (--log-file): {cause}", path.display())))
 }
 
 fn print_plan(plan: &Plan, json: bool) -> Result<(), Error> {

@@ -44,7 +44,11 @@ impl FromStr for DrafterKind {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let found = Self::ALL.into_iter().find(|kind| kind.name() == name).or((name == "mtp").then_some(Self::Head));
+        let found = match name {
+            "mtp" => Some(Self::Head),
+            "ngram-mod" | "ngram-map-k" | "ngram-map-k4v" | "ngram-cache" => Some(Self::Ngram),
+            _ => Self::ALL.into_iter().find(|kind| kind.name() == name),
+        };
         found.ok_or_else(|| {
             let known = Self::ALL.map(Self::name).join(", ");
             Error::Invalid(format!("Sublet does not have the drafter {name:.40}; it has {known} and none"))

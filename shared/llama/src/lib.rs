@@ -11,6 +11,7 @@ mod scaling;
 mod shortlist;
 mod state;
 mod tenant;
+mod version;
 mod vocabulary;
 
 pub use chat::apply_built_in_template;
@@ -26,4 +27,5 @@ pub use sublet_ggml::{
     exit_now,
 };
 pub use tenant::TenantNeeds;
+pub use version::version;
 pub use vocabulary::{SpecialToken, Vocabulary};

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use opentelemetry::KeyValue;
 use opentelemetry::trace::TracerProvider;
-use opentelemetry_otlp::{OTEL_EXPORTER_OTLP_ENDPOINT, OTEL_EXPORTER_OTLP_TRACES_ENDPOINT, SpanExporter};
+use opentelemetry_otlp::SpanExporter;
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::Error;
+use crate::variables::{otlp, variable};
+use crate::{Error, tls};
 
 /// A dead collector may delay the exit by this much.
 const LAST_EXPORT: Duration = Duration::from_secs(1);
@@ -24,9 +25,9 @@ pub(crate) struct Exporter {
 impl Exporter {
     /// An exporter, if the environment names an endpoint.
     pub(crate) fn from_environment(service: &str) -> Result<Option<Self>, Error> {
-        let endpoint = variable(OTEL_EXPORTER_OTLP_TRACES_ENDPOINT).or_else(|| variable(OTEL_EXPORTER_OTLP_ENDPOINT));
+        let Some(endpoint) = otlp("ENDPOINT") else { return Ok(None) };
         let is = |name, value: &str| variable(name).is_some_and(|set| set.eq_ignore_ascii_case(value));
-        if endpoint.is_none() || is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none") {
+        if is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none") {
             return Ok(None);
         }
         // reqwest panics without a provider. An error only means that one is installed already.
@@ -41,7 +42,10 @@ impl Exporter {
         let runtime = Builder::new_multi_thread().worker_threads(1).thread_name("otlp").enable_all().build()?;
         let built = {
             let _inside = runtime.enter();
-            SpanExporter::builder().build()
+            match endpoint.to_ascii_lowercase().starts_with("https://") {
+                true => tls::exporter(endpoint).map_err(|cause| cause.to_string()),
+                false => SpanExporter::builder().build().map_err(|cause| cause.to_string()),
+            }
         };
         match built {
             Ok(spans) => {
@@ -50,7 +54,7 @@ impl Exporter {
             }
             Err(error) => {
                 runtime.shutdown_background();
-                Err(error.into())
+                Err(Error::Exporter(error))
             }
         }
     }
@@ -58,11 +62,6 @@ impl Exporter {
     pub(crate) fn tracer(&self) -> SdkTracer {
         self.provider.tracer("sublet")
     }
-}
-
-/// OpenTelemetry treats an empty variable as unset.
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 impl Drop for Exporter {

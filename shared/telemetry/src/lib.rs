@@ -2,8 +2,12 @@
 
 mod export;
 mod propagation;
+mod tls;
+mod variables;
 
-use std::io::{self, IsTerminal};
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::sync::OnceLock;
 
 use opentelemetry::{Array, Value};
 pub use propagation::{TRACE_ID_HEADER, follow_headers, name_trace, server_span, traced};
@@ -18,6 +22,8 @@ use crate::export::Exporter;
 /// The variable that filters the log, in the syntax of `RUST_LOG`.
 pub const LOG_VARIABLE: &str = "SUBLET_LOG";
 
+static LOG_FILE: OnceLock<File> = OnceLock::new();
+
 /// Libraries add only warnings. A failing export is retried in the background, and is no reason to fill the log.
 fn default_filter(level: LevelFilter) -> String {
     format!("{},sublet={level},llama.cpp={level},opentelemetry=off", level.min(LevelFilter::WARN))
@@ -31,7 +37,7 @@ pub enum Error {
     Filter(#[from] tracing_subscriber::filter::ParseError),
     /// The `OTEL_*` variables are wrong.
     #[error("cannot export traces as the OTEL_* variables ask: {0}")]
-    Exporter(#[from] opentelemetry_otlp::ExporterBuildError),
+    Exporter(String),
     /// The exporter's thread could not start.
     #[error("cannot start the trace exporter: {0}")]
     Thread(#[from] io::Error),
@@ -46,18 +52,17 @@ pub struct Guard {
     _exporter: Option<Exporter>,
 }
 
-/// Logs to stderr and, if an OTLP endpoint is set, exports spans as `service`, such as `sublet-decoder`.
+/// Logs to stderr and to `file` and, if an OTLP endpoint is set, exports spans as `service`, such as `sublet-decoder`.
 ///
 /// [`LOG_VARIABLE`] overrides `level`. Call it once, inside or outside a tokio runtime.
-pub fn init(service: &str, level: LevelFilter) -> Result<Guard, Error> {
+pub fn init(service: &str, level: LevelFilter, file: Option<File>) -> Result<Guard, Error> {
     let filter = std::env::var(LOG_VARIABLE).ok().filter(|filter| !filter.is_empty());
     let filter = EnvFilter::try_new(filter.unwrap_or_else(|| default_filter(level)))?;
     // The log takes no spans, so without an endpoint they are disabled and cost nothing.
-    let log = fmt::layer()
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .log_internal_errors(false)
-        .with_filter(filter.and(filter_fn(|item| item.is_event())));
+    let shown = fmt::layer().with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).log_internal_errors(false);
+    let file = file.map(|file| LOG_FILE.get_or_init(|| file));
+    let filed = file.map(|file| fmt::layer().with_writer(move || file).with_ansi(false).log_internal_errors(false));
+    let log = shown.and_then(filed).with_filter(filter.and(filter_fn(|item| item.is_event())));
 
     let exporter = Exporter::from_environment(service)?;
     // Only our own spans leave, and no log lines: those of the transport would trace the export itself.
@@ -71,6 +76,14 @@ pub fn init(service: &str, level: LevelFilter) -> Result<Guard, Error> {
     });
     tracing_subscriber::registry().with(log).with(spans).try_init()?;
     Ok(Guard { _exporter: exporter })
+}
+
+/// Writes the error that ends the process, whatever the log's level.
+pub fn last_words(error: &dyn std::fmt::Display) {
+    // One write, so that the line stays whole among those of other processes.
+    let line = format!("error: {error}\n");
+    let _ = io::stderr().write_all(line.as_bytes());
+    let _ = LOG_FILE.get().map(|mut file| file.write_all(line.as_bytes()));
 }
 
 /// Sets an attribute that is a list, which `tracing`'s own fields cannot be.

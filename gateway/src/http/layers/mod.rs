@@ -3,6 +3,7 @@
 pub mod buffer;
 pub mod cors;
 pub mod key;
+pub mod log;
 pub mod trace;
 
 use std::time::Duration;

@@ -28,7 +28,5 @@ pub async fn layer(request: Request, next: Next) -> Response {
     if response.status().is_server_error() {
         span.record("otel.status_code", "error");
     }
-    // An error's message may quote the request, so it stays out of the log.
-    tracing::debug!("POST {route}: {}", response.status());
     response
 }

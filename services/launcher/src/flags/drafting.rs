@@ -2,35 +2,42 @@
 
 use std::path::PathBuf;
 
+use clap::builder::TypedValueParser;
 use clap::{Args, value_parser};
 use sublet_domain::DrafterKind;
 use sublet_llama::{CacheType, CacheTypes};
 
 use super::memory::cache_type;
+use super::values::Switch;
 
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Drafting")]
 pub struct DraftingFlags {
-    /// What drafts, with commas between: draft-mtp, draft-simple, ngram-simple, or none
+    /// What drafts, with commas between: draft-mtp, draft-simple, ngram-simple (as is any other ngram- kind), or none
     /// [default: the model's MTP head, if it has one, and --model-draft]
     #[arg(long, env = "LLAMA_ARG_SPEC_TYPE", value_name = "KIND", value_delimiter = ',', value_parser = word)]
     spec_type: Vec<String>,
+    /// Add ngram-simple to what drafts
+    #[arg(long, switch("off"))]
+    spec_default: bool,
     /// A file that drafts: a smaller model with the same vocabulary, an MTP head, or Gemma's assistant
     #[arg(long, alias = "spec-draft-model", env = "LLAMA_ARG_SPEC_DRAFT_MODEL", value_name = "FILE")]
     model_draft: Option<PathBuf>,
-    /// The longest draft of a head or a draft model; 0 switches every drafter off [default: 4, 3 or 2, as memory allows]
+    /// The longest draft of a head or a draft model, cut to 16; 0 switches every drafter off [default: 4, 3 or 2, as memory allows]
     #[arg(long, aliases = ["draft", "draft-n", "draft-max"], env = "LLAMA_ARG_SPEC_DRAFT_N_MAX", value_name = "N")]
-    #[arg(value_parser = value_parser!(u32).range(..=16))]
+    #[arg(value_parser = value_parser!(u32).map(|length| length.min(LONGEST_COMPUTED)))]
     pub spec_draft_n_max: Option<u32>,
     /// The shortest draft; above it, the length follows what drafts yield and cost
     #[arg(long, aliases = ["draft-min", "draft-n-min"], env = "LLAMA_ARG_SPEC_DRAFT_N_MIN", value_name = "N", default_value = "0")]
     pub spec_draft_n_min: u32,
     /// The fewest tokens that a look-up must match
     #[arg(long, value_name = "N", default_value = "3", value_parser = value_parser!(u32).range(1..=1024))]
+    #[arg(aliases = ["spec-ngram-mod-n-match", "spec-ngram-map-k-size-n", "spec-ngram-map-k4v-size-n", "spec-ngram-size-n"])]
     spec_ngram_simple_size_n: u32,
     /// The longest draft of a look-up, as memory allows
     // Our delta net kernels keep 16 states, one for each token of a round.
     #[arg(long, value_name = "N", default_value = "15", value_parser = value_parser!(u32).range(1..=1024))]
+    #[arg(aliases = ["spec-ngram-mod-n-max", "spec-ngram-map-k-size-m", "spec-ngram-map-k4v-size-m", "spec-ngram-size-m"])]
     spec_ngram_simple_size_m: u32,
     /// The format of the drafter's keys [default: --cache-type-k]
     #[arg(long, alias = "spec-draft-type-k", env = "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K", value_name = "TYPE")]
@@ -44,12 +51,15 @@ pub struct DraftingFlags {
 
 /// The ceilings that the plan tries for a head or a draft model.
 const COMPUTED_DEPTHS: [u32; 3] = [2, 3, 4];
+/// Command lines for n-gram drafters give the flag far more.
+const LONGEST_COMPUTED: u32 = 16;
 /// A longer look-up is cut to this. Each length is a graph of its own, and a copy of any recurrent state.
 const LONGEST_LOOK_UP: u32 = 64;
 
 impl DraftingFlags {
     fn named(&self) -> Vec<DrafterKind> {
-        DrafterKind::list(self.spec_type.iter().map(String::as_str)).expect("each word was checked")
+        let added = self.spec_default.then_some(DrafterKind::Ngram.name());
+        DrafterKind::list(self.spec_type.iter().map(String::as_str).chain(added)).expect("each word was checked")
     }
 
     fn is_off(&self) -> bool {

@@ -5,7 +5,13 @@
 use crate::Error;
 
 /// They tune what Sublet does its own way, or switch off what it never does. Replies are the same without them.
+///
+/// llama-server too ignores `--context-shift` for a model with a recurrent state or an mmproj, and its `--props` allows a
+/// request that sets nothing.
 const WITHOUT_EFFECT: &str = "
+    --context-shift CONTEXT_SHIFT, --props ENDPOINT_PROPS, -cpent --checkpoint-every-n-tokens = CHECKPOINT_EVERY_NT,
+    -co --color, -cd --ctx-size-draft = CTX_SIZE_DRAFT, --spec-ngram-mod-n-min =, --spec-ngram-map-k-min-hits =,
+    --spec-ngram-map-k4v-min-hits =, --spec-ngram-min-hits =, -lcs --lookup-cache-static =, -lcd --lookup-cache-dynamic =,
     -C --cpu-mask =, -Cr --cpu-range =, --cpu-strict =, --prio =, --poll =, -Cb --cpu-mask-batch =,
     -Crb --cpu-range-batch =, --cpu-strict-batch =, --prio-batch =, --poll-batch =, --numa = NUMA,
     --threads-http = THREADS_HTTP, --keep =, --swa-full SWA_FULL, --no-context-shift,
@@ -47,12 +53,8 @@ const MISSING: &[(&str, &str)] = &[
         "its drafters are draft-mtp, ngram-simple and the file that --model-draft names",
         "--spec-draft-hf -hfd -hfrd --hf-repo-draft = SPEC_DRAFT_HF_REPO,
         --spec-draft-override-tensor -otd --override-tensor-draft =, --spec-draft-cpu-moe -cmoed --cpu-moe-draft,
-        --spec-draft-n-cpu-moe --spec-draft-ncmoe -ncmoed --n-cpu-moe-draft =, --spec-default,
-        --spec-synth-len =, --spec-synth-rates =, -lcs --lookup-cache-static =, -lcd --lookup-cache-dynamic =,
-        --spec-ngram-mod-n-min =, --spec-ngram-mod-n-max =, --spec-ngram-mod-n-match =, --spec-ngram-map-k-size-n =,
-        --spec-ngram-map-k-size-m =, --spec-ngram-map-k-min-hits =, --spec-ngram-map-k4v-size-n =,
-        --spec-ngram-map-k4v-size-m =, --spec-ngram-map-k4v-min-hits =, --spec-ngram-size-n =, --spec-ngram-size-m =,
-        --spec-ngram-min-hits =",
+        --spec-draft-n-cpu-moe --spec-draft-ncmoe -ncmoed --n-cpu-moe-draft =,
+        --spec-synth-len =, --spec-synth-rates =",
     ),
     (
         "it runs the model as its file describes it",
@@ -77,15 +79,15 @@ const MISSING: &[(&str, &str)] = &[
     ),
     (
         "all slots share one cache of --ctx-size tokens, and a reply ends when that is full",
-        "--kv-unified-per-slot = KV_UNIFIED_PER_SLOT, --context-shift CONTEXT_SHIFT, --slot-save-path = SLOT_SAVE_PATH",
+        "--kv-unified-per-slot = KV_UNIFIED_PER_SLOT, --slot-save-path = SLOT_SAVE_PATH",
     ),
     (
-        "it logs plain lines to standard error, and never a prompt",
-        "--log-file = LOG_FILE, --log-jsonl LOG_JSONL, --log-prompts-dir =",
+        "it logs plain lines, and never a prompt",
+        "--log-jsonl LOG_JSONL, --log-prompts-dir =",
     ),
     (
         "leave it out",
-        "--completion-bash, -sp --special, --spm-infill, --skip-chat-parsing SKIP_CHAT_PARSING, --props ENDPOINT_PROPS,
+        "-sp --special, --spm-infill, --skip-chat-parsing SKIP_CHAT_PARSING,
         --embd-normalize =, --rerank --reranking RERANKING,
         --video-fps =, --video-timestamp-interval =, --video-ffmpeg-dir =, --tts-lang =,
         --tts-voice =, --reuse-port REUSE_PORT, --path = STATIC_PATH, --api-prefix = API_PREFIX,
@@ -96,6 +98,24 @@ const MISSING: &[(&str, &str)] = &[
         --mcp-servers-json = MCP_SERVERS_JSON, -ag --agent AGENT, --connect CONNECT, --connect-code =",
     ),
 ];
+
+/// Whether this value of a missing flag asks for what Sublet does anyway.
+fn is_harmless(name: &str, value: &str) -> bool {
+    let number = |text: &str| text.trim().parse::<f32>().ok();
+    match name {
+        "--main-gpu" | "--moe-cache-mib" | "--n-cpu-ffn" | "--spec-draft-n-cpu-moe" => number(value) == Some(0.0),
+        "--rope-freq-base" | "--yarn-orig-ctx" | "--kv-unified-per-slot" => number(value) == Some(0.0),
+        "--rope-scale" | "--rope-freq-scale" => number(value) == Some(1.0),
+        "--tensor-split" => {
+            let mut shares = value.split([',', '/']).map(number);
+            shares.next().flatten().is_some() && shares.all(|share| share == Some(0.0))
+        }
+        "--spec-draft-device" => value.eq_ignore_ascii_case("CUDA0"),
+        "--embd-normalize" => value == "2",
+        "--api-prefix" => value.is_empty(),
+        _ => false,
+    }
+}
 
 /// A flag of llama-server's.
 pub(super) struct Foreign {
@@ -115,9 +135,10 @@ impl Foreign {
         Some(format!("LLAMA_ARG_{end}"))
     }
 
-    /// Whether the server may start although the user gave this flag, as `written`.
-    pub fn allow(&self, written: &str) -> Result<(), Error> {
-        self.advice.map_or(Ok(()), |advice| {
+    /// Whether the server may start although the user gave this flag, as `written` and with `value`.
+    pub fn allow(&self, written: &str, value: Option<&str>) -> Result<(), Error> {
+        let is_harmless = value.is_some_and(|value| self.names().any(|name| is_harmless(name, value)));
+        self.advice.filter(|_| !is_harmless).map_or(Ok(()), |advice| {
             Err(Error::Flags(format!("{written} is a llama-server setting that Sublet does not have: {advice}")))
         })
     }
@@ -140,9 +161,9 @@ pub(super) fn in_environment(read: impl Fn(&str) -> Option<String>) -> Result<Ve
     for flag in all() {
         let Some(variable) = flag.variable() else { continue };
         let asks =
-            |value: String| !value.is_empty() && (flag.takes_value || super::values::on_off(&value) != Ok(false));
-        if read(&variable).is_some_and(asks) {
-            flag.allow(&variable)?;
+            |value: &String| !value.is_empty() && (flag.takes_value || super::values::on_off(value) != Ok(false));
+        if let Some(value) = read(&variable).filter(asks) {
+            flag.allow(&variable, Some(&value))?;
             ignored.push(variable);
         }
     }

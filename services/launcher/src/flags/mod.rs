@@ -21,7 +21,8 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::{env, fs};
 
-use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Arg, ArgAction, Args, Command, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap_complete::Shell;
 pub use compute::WantedDevice;
 pub use source::SourceFlags;
 use spelling::Rewritten;
@@ -32,14 +33,21 @@ use crate::Error;
 
 /// An inference server that fits vision, MTP and a long context on one GPU. It takes llama-server's flags.
 #[derive(Parser, Debug)]
-#[command(name = "sublet", version, args_conflicts_with_subcommands = true, args_override_self = true)]
+#[command(name = "sublet", version = version(), args_conflicts_with_subcommands = true, args_override_self = true)]
 #[command(disable_help_subcommand = true, max_term_width = 120)]
 #[command(after_help = "A flag shown with [=<on|off>] is a switch: write --jinja or --no-jinja.")]
 struct Cli {
     #[command(subcommand)]
     task: Option<Task>,
+    /// Print the script that completes flags in a shell; --completion-bash is short for bash, and so for zsh and fish
+    #[arg(long, value_name = "SHELL")]
+    completion: Option<Shell>,
     #[command(flatten)]
     flags: Flags,
+}
+
+fn version() -> String {
+    format!("{} (commit {}, llama.cpp {})", env!("CARGO_PKG_VERSION"), env!("SUBLET_COMMIT"), sublet_llama::version())
 }
 
 /// What to do in place of launching everything.
@@ -107,6 +115,7 @@ pub struct Flags {
 pub struct Invocation {
     pub task: Option<Task>,
     launcher: Flags,
+    completion: Option<Shell>,
     /// The flags and variables that were given and have no effect.
     pub ignored: Vec<String>,
 }
@@ -126,7 +135,14 @@ impl Invocation {
 
         let words = ["sublet".into()].into_iter().chain(task.iter().cloned()).chain(rewritten.words);
         let cli = Cli::from_arg_matches(&command.try_get_matches_from(words)?)?;
-        Ok(Self { task: cli.task, launcher: cli.flags, ignored: rewritten.ignored })
+        Ok(Self { task: cli.task, launcher: cli.flags, completion: cli.completion, ignored: rewritten.ignored })
+    }
+
+    /// The completion script, if one is asked for.
+    pub fn completions(&self) -> Option<Vec<u8>> {
+        let mut script = Vec::new();
+        clap_complete::generate(self.completion?, &mut with_negations(Cli::command()), "sublet", &mut script);
+        Some(script)
     }
 
     pub fn flags(&self) -> &Flags {
@@ -136,6 +152,14 @@ impl Invocation {
             Some(Task::Gateway(service) | Task::Decoder(service) | Task::Encoder(service)) => &service.flags,
         }
     }
+}
+
+/// Adds the spellings that clap never sees, so that a shell offers them too.
+fn with_negations(command: Command) -> Command {
+    let switches = command.get_arguments().filter(|flag| flag.is_require_equals_set()).filter_map(Arg::get_long);
+    let shorthands = spelling::SHORTHANDS.iter().filter_map(|(name, _)| name.strip_prefix("--"));
+    let names: Vec<_> = switches.map(|name| format!("no-{name}")).chain(shorthands.map(String::from)).collect();
+    command.args(names.into_iter().map(|name| Arg::new(name.clone()).long(name).action(ArgAction::SetTrue)))
 }
 
 /// Adds a flag's single-dash form to its help, and keeps the values of variables, which may be keys, out of it.

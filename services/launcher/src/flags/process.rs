@@ -1,5 +1,6 @@
 //! How the services run.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
@@ -31,6 +32,9 @@ pub struct ProcessFlags {
     /// 0 nothing, 1 errors, 2 warnings, 3 information, 4 and 5 debugging
     #[arg(long, alias = "log-verbosity", env = "LLAMA_ARG_LOG_VERBOSITY", value_name = "N", default_value = "3")]
     verbosity: u32,
+    /// Append the log to this file too
+    #[arg(long, env = "LLAMA_ARG_LOG_FILE", value_name = "FILE")]
+    pub log_file: Option<PathBuf>,
 }
 
 impl ProcessFlags {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use sublet_gateway::{Config, Supervision, TlsFiles};
+use sublet_gateway::{Config, GrpcPort, Supervision, TlsFiles};
 use sublet_sockets::Sockets;
 use tokio::sync::watch;
 
@@ -21,9 +21,9 @@ pub struct ServingFlags {
     /// The HTTP port
     #[arg(long, env = "LLAMA_ARG_PORT", default_value = "8080", value_parser = value_parser!(u16).range(1..))]
     port: u16,
-    /// The gRPC port [default: the HTTP port plus one]
-    #[arg(long, env = "SUBLET_GRPC_PORT", value_name = "PORT", value_parser = value_parser!(u16).range(1..))]
-    grpc_port: Option<u16>,
+    /// A port for gRPC alone; the HTTP port serves it too [default: that port plus one, while it is free]
+    #[arg(long, env = "SUBLET_GRPC_PORT", value_name = "PORT|off", value_parser = grpc_port)]
+    grpc_port: Option<GrpcPort>,
     /// The model's names in the API, with commas between [default: its file name]
     #[arg(short, long, env = "LLAMA_ARG_ALIAS", value_name = "NAMES", value_delimiter = ',')]
     alias: Vec<String>,
@@ -68,12 +68,12 @@ pub struct ServingFlags {
 
 impl ServingFlags {
     pub fn config(&self, sockets: &Sockets, vision: bool, thinking: bool, drain: Duration) -> Result<Config, Error> {
-        let grpc_port = self.grpc_port.or(self.port.checked_add(1)).filter(|port| *port != self.port);
+        let grpc_port = self.grpc_port.or(self.port.checked_add(1).map(GrpcPort::Spare));
         let tls = self.ssl_cert_file.clone().zip(self.ssl_key_file.clone());
         Ok(Config {
             host: self.host.clone(),
             port: self.port,
-            grpc_port: grpc_port.ok_or_else(|| Error::Flags("gRPC needs a port of its own: set --grpc-port".into()))?,
+            grpc_port: grpc_port.filter(|port| *port != GrpcPort::Given(self.port)).unwrap_or(GrpcPort::Off),
             vision,
             thinking,
             aliases: filled(self.alias.iter().map(String::as_str)),
@@ -102,6 +102,14 @@ impl ServingFlags {
             return Err(Error::Flags("--api-key or --api-key-file is set, but holds no key".into()));
         }
         Ok(keys)
+    }
+}
+
+fn grpc_port(text: &str) -> Result<GrpcPort, &'static str> {
+    match text.parse() {
+        Ok(port @ 1..) => Ok(GrpcPort::Given(port)),
+        _ if text.eq_ignore_ascii_case("off") => Ok(GrpcPort::Off),
+        _ => Err("expected a port from 1 to 65535, or off"),
     }
 }
 

@@ -41,6 +41,9 @@ pub(super) const SINGLE_DASH: &[(&str, &str)] = &[
 
 /// Words that stand for another flag with a value: older spellings, and those of forks.
 pub(super) const SHORTHANDS: &[(&str, &str)] = &[
+    ("--completion-bash", "--completion=bash"),
+    ("--completion-fish", "--completion=fish"),
+    ("--completion-zsh", "--completion=zsh"),
     ("--log-disable", "--verbosity=0"),
     ("--log-verbose", "--verbosity=5"),
     ("--mmproj-gpu-swap", "--mmproj-mode=lease"),
@@ -94,10 +97,9 @@ pub(super) fn rewrite(
         } else if let Some(flag) = negated(command, &name).filter(|_| attached.is_none()) {
             out.words.push(spell(flag, Some("off".into())));
         } else if let Some(flag) = foreign::by_name(&name) {
-            flag.allow(&name)?;
-            if flag.takes_value && attached.is_none() {
-                words.next();
-            }
+            let follows = flag.takes_value && attached.is_none();
+            let value = if follows { words.next().and_then(|value| value.to_str()) } else { attached };
+            flag.allow(&name, value)?;
             out.ignored.push(name);
         } else if name.starts_with("--") {
             // Clap suggests the nearest flag.

@@ -77,13 +77,23 @@ fn a_flag_without_effect_is_reported_and_takes_its_value_along() {
 }
 
 #[test]
+fn llama_cpps_n_gram_drafters_are_ours() {
+    use sublet_domain::DrafterKind::Ngram;
+    let drafting = flags("--spec-type ngram-mod --spec-ngram-mod-n-match 24 --spec-ngram-mod-n-max 48").drafting;
+    assert_eq!((drafting.ngram(), drafting.longest_look_up(), drafting.allows_mtp()), (Some(24), 48, false));
+    let drafting = flags("--spec-default").drafting;
+    assert!(drafting.names(Ngram) && drafting.allows_mtp());
+}
+
+#[test]
 fn a_refusal_names_the_flag() {
     assert!(refusal("-ts 1,1").starts_with("-ts is a llama-server setting that Sublet does not have"));
     assert!(refusal("-nlg 99").contains("\"-nlg\""));
     assert!(refusal("--ctx-sise 5").contains("--ctx-size"));
     assert!(refusal("-c").contains("--ctx-size"));
     assert!(refusal("--temp nan").contains("--temp"));
-    assert!(refusal("--spec-type draft-mtp,ngram-mod").contains("ngram-mod"));
+    assert!(refusal("--spec-type draft-mtp,draft-eagle3").contains("draft-eagle3"));
+    assert!(refusal("-mg 1").contains("CUDA_VISIBLE_DEVICES") && refusal("-ts 0,1").contains("CUDA_VISIBLE_DEVICES"));
 }
 
 /// Every name in every table.
