@@ -20,7 +20,8 @@ extern "C" void run(const char * weights, const char * gates, const int * chosen
     const auto [type, row_bytes, width, rows, tile_rows, used, stride, tokens] = *(const int (*)[8]) sizes;
     const Routed a{{weights, row_bytes, type}, gates, rows * row_bytes, chosen, shares, input, output,
                    width, rows, tile_rows, used, stride, *books};
-    launch(gates ? routed_up : routed_down, gates ? tokens * used : tokens, rows / tile_rows, ROUTED_THREADS, a);
+    launch(gates ? routed_up : routed_down, {unsigned(gates ? tokens * used : tokens), unsigned(rows / tile_rows), 1},
+           {ROUTED_THREADS, 1, 1}, a);
 }
 """
 EXPERTS, TOKENS, ROWS = 9, 2, 32

@@ -2,7 +2,7 @@
 
     python3 tests/gpu/attention.py [--time]
 
-The launches mirror those of shared/kernels/src/paged_attention.rs.
+The launches mirror those of shared/kernels/src/paged_plan.rs.
 """
 
 import argparse
@@ -22,20 +22,23 @@ import numpy as np
 
 Array = Any
 SOURCES = Path(__file__).parents[2] / "shared/kernels/cuda"
-FILES = ("instructions", "cells", "formats", "store", "decode", "prefill", "merge")
+PAGED = ("instructions", "cells", "dense", "share", "formats", "store", "decode", "prefill", "merge")
+FILES = ("instructions", "rope", *(f"paged_{name}" for name in PAGED))
 HEAD, PAGE = 256, 64
 TYPES = {"f16": 1, "q4_0": 2, "q8_0": 8}
 HEAD_BYTES = {"f16": 512, "q4_0": 144, "q8_0": 272}
 ROPE_DIMENSIONS, SECTIONS, EPSILON = 64, (11, 11, 10, 0), 1e-6
 ROPE_RATIO = float(np.float32(1e7 ** (-2 / ROPE_DIMENSIONS)))
 MOST_DECODED, MOST_PART_BYTES = 160, 64 << 20
-POINTERS = "queries keys values query_norm key_norm positions table cells output parts masses page_bytes"
-INTEGERS = "cell_bytes table_stride sequences tokens kv_heads block_queries splits split_cells rope_dimensions"
+POINTERS = "queries keys values query_norm key_norm positions table cells output parts masses"
+INTEGERS = (
+    "near_pages cell_bytes table_stride sequences tokens kv_heads block_queries splits split_cells rope_dimensions"
+)
 
 
 class Argument(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in POINTERS.split()),
+        *((name, ctypes.c_int64) for name in (*POINTERS.split(), "far_cells", "page_bytes", "far_page_bytes")),
         *((name, ctypes.c_int32) for name in INTEGERS.split()),
         ("rope_sections", ctypes.c_int32 * 4),
         *((name, ctypes.c_float) for name in ("rope_ratio", "epsilon", "scale")),
@@ -83,7 +86,7 @@ class Plan:
 def compiled(model: Model) -> Any:
     defines = f"KEY_TYPE={TYPES[model.keys]}", f"VALUE_TYPE={TYPES[model.values]}", f"GROUP={model.group}"
     options = "-std=c++17", *(f"-D{define}" for define in defines + model.defines)
-    module = cp.RawModule(code="".join((SOURCES / f"paged_{name}.cu").read_text() for name in FILES), options=options)
+    module = cp.RawModule(code="".join((SOURCES / f"{name}.cu").read_text() for name in FILES), options=options)
     module.compile()
     return module
 

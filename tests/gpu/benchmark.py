@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from gpu import profiling
+from gpu import profiling, qwen4
 from gpu.rig import Rig, argument_parser
 from gpu.servers import Json, Server, letters, new_image, text
 from harness.chat import picture_part
@@ -26,6 +26,7 @@ PEER = "-ngl 99 --fit off -bs"
 DEPTHS = 32768, 131072, 245760
 # Each part with its model.
 PARTS = {"dense": "dense", "short": "qwen", "long": "qwen", "four": "qwen", "gemma": "gemma", "profile": "qwen"}
+PARTS |= {"qwen4": "qwen4", "million": "qwen4"}
 Figures = dict[str, float]
 
 
@@ -40,7 +41,7 @@ class Benchmark:
     def bench(self, name: str, server: Server, measures: str, runs: int) -> Figures:
         """Prints each figure as it comes."""
         sizes = f"--tokens {24 if self.rig.on_cpu else 400} --prompt-tokens {self.sized(8192)}"
-        flags = f"--json --only {measures} --runs {runs} {sizes} --system-tokens {self.sized(24_000)} --timeout 120"
+        flags = f"--json --only {measures} --runs {runs} {sizes} --system-tokens {self.sized(24_000)} --timeout 400"
         command = [str(self.rig.sublet_path), "bench", server.url, *flags.split()]
         with tempfile.TemporaryFile() as report:
             with subprocess.Popen(command, stdout=report, stderr=subprocess.PIPE, text=True) as process:
@@ -88,8 +89,8 @@ class Benchmark:
         print(*lines, sep="\n", flush=True)
         return own
 
-    def qwen_flags(self, slots: int) -> tuple[str, str]:
-        flags = f"{self.rig.files('qwen')} {self.qwen} -np {slots}"
+    def qwen_flags(self, slots: int, model: str = "qwen") -> tuple[str, str]:
+        flags = f"{self.rig.files(model)} {self.qwen} -np {slots}"
         return f"{flags} {SUBLET}", f"{flags} -ub {self.args.peer_ub} -ctkd q4_0 -ctvd q4_0" + " -kvu" * (slots > 1)
 
     def short(self, name: str, server: Server) -> Figures:
@@ -136,6 +137,29 @@ class Benchmark:
     def four(self) -> None:
         self.compare("Qwen, four slots", *self.qwen_flags(4), self.agents, self.clients)
 
+    def qwen4(self) -> None:
+        def speed(name: str, server: Server) -> Figures:
+            depth = self.sized(DEPTHS[1])
+            return self.bench(
+                name, server, f"decode,prompt,picture-1024,read-{depth},deep-greedy-{depth}", self.args.runs
+            )
+
+        self.compare("Qwen4", *self.qwen_flags(1, "qwen4"), speed)
+
+    def million(self) -> Figures:
+        """Qwen4's whole context in what a 24 GB card has free. The peer does not fit."""
+        context, depth = self.sized(1 << 20), self.sized((1 << 20) - 8192)
+        self.rig.meter.reset()
+        server = self.rig.sublet(f"{self.qwen_flags(1, 'qwen4')[0]} -c {context} --memory-limit {FREE_MIB}")
+        figures: Figures = {"tokens in host memory": qwen4.far_tokens(server)}
+        measures = f"decode,read-{depth},deep-greedy-{depth},late-picture-{depth}"
+        figures |= self.bench("sublet", server, measures, self.args.runs)
+        figures["peak memory, MiB"] = self.rig.meter.peak_of(server.stop)
+        self.table += ["Qwen4, a million tokens", *(f"  {row:36}{value:11.1f}" for row, value in figures.items())]
+        if figures["peak memory, MiB"] > FREE_MIB:
+            raise AssertionError(f"Sublet has taken more than {FREE_MIB} MiB: {figures}")
+        return figures
+
     def gemma(self) -> None:
         def speed(name: str, server: Server) -> Figures:
             return self.bench(name, server, "decode,prompt", self.args.runs)
@@ -159,6 +183,7 @@ class Benchmark:
         self.rig.write_models(dict.fromkeys(PARTS[part] for part in self.args.parts))
         steps: dict[str, Callable[[], object]] = {"short": self.one_slot, "long": self.one_slot, "four": self.four}
         steps |= {"gemma": self.gemma, "dense": self.dense, "profile": partial(profiling.profile, self.rig)}
+        steps |= {"qwen4": self.qwen4, "million": self.million}
         for step, part in {steps[part]: part for part in self.args.parts}.items():
             self.rig.attempt(part, step)
             self.rig.stop_servers()

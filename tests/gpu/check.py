@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from gpu import exactness, rounding
+from gpu import exactness, qwen4, rounding
 from gpu.exactness import expect
 from gpu.rig import Rig, argument_parser
 from gpu.servers import Json, Server, letters, new_picture, text
@@ -108,13 +108,19 @@ def alone(rig: Rig) -> None:
     rig.attempt("memory", partial(memory, rig))
 
 
-STAGES = {"small": small, "wide": wide, "memory": alone}
+# Each stage with its model.
+STAGES = {
+    "small": (small, "tiny"),
+    "wide": (wide, "slice"),
+    "qwen4": (qwen4.check, "small-qwen4"),
+    "memory": (alone, "slice"),
+}
 
 
 def check(rig: Rig, stages: list[str]) -> None:
-    rig.write_models({"tiny" if stage == "small" else "slice" for stage in stages})
+    rig.write_models({STAGES[stage][1] for stage in stages})
     for stage in stages:
-        STAGES[stage](rig)
+        STAGES[stage][0](rig)
         rig.stop_servers()
 
 

@@ -22,6 +22,8 @@ MODELS = {
     "tiny": (TINY, TINY),
     "qwen": ("shaped", "shaped --tiny"),
     "dense": ("shaped --dense --merged --hollow", "shaped --tiny --dense --merged --hollow"),
+    "qwen4": ("qwen4", "qwen4 --tiny"),
+    "small-qwen4": ("qwen4 --small --residual-gain 0.5", "qwen4 --tiny --residual-gain 0.5"),
     "gemma": ("gemma", "gemma --small"),
 }
 
@@ -61,7 +63,7 @@ class Rig:
             if not (self.work / name / "whole").exists():
                 script, *options = MODELS[name][self.on_cpu].split()
                 command = [sys.executable, "-m", f"models.{script}", str(self.work / name), *options]
-                shares = [["--only", "model"], ["--only", "mmproj"]] if script == "shaped" else [[]]
+                shares = [["--only", "model"], ["--only", "mmproj"]] if script in ("shaped", "qwen4") else [[]]
                 self.writers[name] = [subprocess.Popen([*command, *share]) for share in shares]
 
     def files(self, name: str, vision: bool = True) -> str:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from harness.cache import ROOT, cached
 
+QWEN4 = ("--tiny", "--residual-gain", "0.5", "--draft-dims", "20")
+
 
 @dataclass(frozen=True)
 class Model:
@@ -65,6 +67,11 @@ def tiny(*options: str) -> Model:
     """
     arguments = ("--tiny", "--residual-gain", "1", "--draft-dims", "32", *options)
     return generated("".join(["tiny", *options]), "tests/models/shaped.py", *arguments)
+
+
+def qwen4(*options: str) -> Model:
+    """Qwen4's architecture in floats, with an indexer that picks 64 cells. `options` are those of qwen4.py."""
+    return generated("".join(["qwen4", *options]), "tests/models/qwen4.py", *QWEN4, *options)
 
 
 def family(name: str) -> Model:

@@ -1,4 +1,4 @@
-"""Check that LoRA adapters, Gemma with its assistant, the dense model and sounds give what they give in llama-server.
+"""Check that adapters, Gemma with its assistant, the dense model, Qwen4 and sounds give what they give in llama-server.
 
     cd tests && ../.cache/venv/bin/python -m peer.compare_variants PATH/TO/llama-server
 
@@ -53,13 +53,30 @@ def main() -> None:
     assistant = check(binary, "Gemma", flags, [{"messages": messages} for messages in [*questions, [user("Count.")]]])
     flags = [*models.dense().flags, "--spec-type", "draft-mtp", "--spec-draft-n-max", "3"]
     dense = check(binary, "dense", flags, [{"messages": messages} for messages in [*questions, [user("Count.")]]])
+    long = [user(" ".join(str(number * 37 % 1000) for number in range(99)), pictures.noise(3, (320, 96)), "And?")]
+    flags = [
+        "--spec-type",
+        "draft-mtp",
+        "--spec-draft-n-min",
+        "3",
+        "--spec-draft-n-max",
+        "3",
+        "--spec-draft-p-min",
+        "0",
+    ]
+    flags += ["-ctk", "f32", "-ctv", "f32", "--image-min-tokens", "8"]
+    requests = [{"messages": messages} for messages in (long, [user("Count. " * 40)], [user("Count.")])]
+    qwen4 = [
+        check(binary, f"Qwen4 {layout}", [*models.qwen4(*layout).flags, *flags], requests)
+        for layout in ((), ("--merged", "--fp8"))
+    ]
 
     sounds = [{"messages": hear(encode(chord(seed, seconds)))} for seed, seconds in ((1, 2), (2, 2), (3, 29))]
     heard = [
         check(binary, name, ["-m", str(model.model), "--mmproj", str(models.audio(name))], sounds)
         for name, model in (("conformer", gemma), ("frames", gemma), ("whisper", models.tiny()))
     ]
-    sys.exit(0 if all([adapters, assistant, dense, *heard]) else 1)
+    sys.exit(0 if all([adapters, assistant, dense, *qwen4, *heard]) else 1)
 
 
 if __name__ == "__main__":

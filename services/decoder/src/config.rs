@@ -87,6 +87,8 @@ pub struct ModelConfig {
 pub struct Sizes {
     /// The cache that all slots share, and so the longest conversation.
     pub context: TokenCount,
+    /// How much of it has its keys and values in pinned host memory.
+    pub host_context: TokenCount,
     /// The most tokens in one pass. It is raised to hold one round of every slot.
     pub micro_batch: u32,
     /// How many replies run at once.

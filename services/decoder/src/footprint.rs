@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sublet_domain::{Bytes, DrafterKind, TokenCount};
 use sublet_llama::{Context, ContextSettings};
-use sublet_qwen::Forms;
+use sublet_qwen::{Forms, PAGE};
 
 use crate::config::{ModelConfig, Sizes};
 use crate::contexts::{self, Contexts};
@@ -67,6 +67,12 @@ impl Planner {
     /// The drafters that were asked for and found.
     pub fn drafters(&self) -> Vec<DrafterKind> {
         self.models.drafters(&self.config)
+    }
+
+    /// What a token's keys and values take of host memory, if they can lie there.
+    pub fn far_token_bytes(&self, sizes: Sizes) -> Option<Bytes> {
+        let own = self.models.own.as_ref()?;
+        own.model.far_page_bytes(&own.settings(&self.config, sizes)).map(|page| Bytes::of(page.get() / PAGE))
     }
 
     /// The footprint at `sizes`. llama.cpp allocates recurrent states even here, for the length of the call.

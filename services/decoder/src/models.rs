@@ -125,6 +125,7 @@ impl Own {
     pub fn settings(&self, config: &ModelConfig, sizes: Sizes) -> Settings {
         Settings {
             pages: sizes.context.get().div_ceil(PAGE),
+            far_pages: sizes.host_context.get() / PAGE,
             slots: sizes.slots as usize,
             max_rows: sizes.rows(),
             draft_depth: sizes.draft_depth as usize,

@@ -23,6 +23,7 @@ const WATCH_PERIOD: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Files {
     pub model: PathBuf,
+    pub shards: Vec<PathBuf>,
     pub mmproj: Option<PathBuf>,
     /// Every file that a service loads, as it was at the start.
     stamps: Vec<(Kind, PathBuf, Stamp)>,
@@ -40,6 +41,7 @@ struct Stamp {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Kind {
     Model,
+    Shard,
     Mmproj,
     Draft,
     Adapter,
@@ -70,7 +72,9 @@ impl Files {
         let mmproj = flags.mmproj.clone().or(mmproj).filter(|_| flags.mmproj_auto);
         note(Kind::Model, &model)?;
         mmproj.iter().try_for_each(|path| note(Kind::Mmproj, path))?;
-        Ok(Self { model, mmproj, stamps })
+        let shards = flags.shard.clone();
+        shards.iter().try_for_each(|path| note(Kind::Shard, path))?;
+        Ok(Self { model, shards, mmproj, stamps })
     }
 
     /// Fails unless the files that `services` load are those that the plan was made for.
@@ -86,7 +90,7 @@ impl Files {
     /// Ends when a file that the decoder maps has been written to, as by `cp`: its weights would change under it.
     /// Another file that is renamed over it does no harm, since the old one stays mapped.
     pub async fn overwritten(&self) -> Error {
-        let mapped = self.stamps.iter().filter(|(kind, ..)| matches!(kind, Kind::Model | Kind::Draft));
+        let mapped = self.stamps.iter().filter(|(kind, ..)| matches!(kind, Kind::Model | Kind::Shard | Kind::Draft));
         // If one cannot be opened, the decoder says so.
         let open =
             mapped.filter_map(|(kind, path, stamp)| Some((*kind, path.clone(), stamp.clone(), File::open(path).ok()?)));
@@ -109,6 +113,7 @@ impl Kind {
     fn flag(self) -> &'static str {
         match self {
             Self::Model => "--model",
+            Self::Shard => "--ple",
             Self::Mmproj => "--mmproj",
             Self::Draft => "--model-draft",
             Self::Adapter => "--lora",
@@ -119,7 +124,7 @@ impl Kind {
         match self {
             Self::Model => &[Socket::Decoder, Socket::Encoder],
             Self::Mmproj => &[Socket::Encoder],
-            Self::Draft | Self::Adapter => &[Socket::Decoder],
+            Self::Shard | Self::Draft | Self::Adapter => &[Socket::Decoder],
         }
     }
 

@@ -42,6 +42,7 @@ impl Settings {
         let Flags { adapters, compute, drafting, memory, .. } = &self.flags;
         let whole = |path: &PathBuf| ModelSettings {
             path: path.clone(),
+            shards: Vec::new(),
             gpu_layers: None,
             host_tensors: Vec::new(),
             load_mode: compute.load_mode(),
@@ -51,6 +52,7 @@ impl Settings {
         ModelConfig {
             device: device.clone(),
             weights: ModelSettings {
+                shards: self.files.shards.clone(),
                 gpu_layers: compute.gpu_layers.0,
                 host_tensors: compute.host_tensors(host_experts),
                 adapters: adapters.all().into_iter().map(|adapter| adapter.path.into()).collect(),

@@ -23,8 +23,11 @@ pub struct Span<'a> {
     pub bytes: Range<usize>,
 }
 
-fn size_of(spans: &[Span<'_>]) -> usize {
-    spans.iter().map(|span| span.bytes.len()).sum()
+impl Span<'_> {
+    /// The bytes of all of them.
+    pub fn total(spans: &[Self]) -> usize {
+        spans.iter().map(|span| span.bytes.len()).sum()
+    }
 }
 
 fn gather(spans: &[Span<'_>], mut to: &mut [u8]) {
@@ -35,7 +38,7 @@ fn gather(spans: &[Span<'_>], mut to: &mut [u8]) {
 }
 
 fn scatter(mut from: &[u8], spans: &[Span<'_>]) {
-    assert_eq!(from.len(), size_of(spans), "the copy was taken from other spans");
+    assert_eq!(from.len(), Span::total(spans), "the copy was taken from other spans");
     for span in spans {
         span.tensor.write(span.bytes.start, from.split_off(..span.bytes.len()).expect("the lengths agree"));
     }
@@ -92,7 +95,7 @@ impl Stager {
 
     /// One copy of each list of spans.
     pub fn save(&self, lists: &[Vec<Span<'_>>]) -> Result<Vec<HostCopy>> {
-        let sizes: Vec<_> = lists.iter().map(|spans| size_of(spans)).collect();
+        let sizes: Vec<_> = lists.iter().map(|spans| Span::total(spans)).collect();
         self.capture(&sizes, |index, bytes| {
             gather(&lists[index], bytes);
             Ok(())
@@ -165,7 +168,7 @@ impl Stash {
         ranges.sort_unstable_by_key(|range| range.start);
         ranges.dedup_by(|next, last| (last.end == next.start).then(|| last.end = next.end).is_some());
         let spans: Vec<_> = ranges.iter().map(|bytes| Span { tensor: &self.tensor, bytes: bytes.clone() }).collect();
-        self.buffer.resize(size_of(&spans))?;
+        self.buffer.resize(Span::total(&spans))?;
         gather(&spans, self.buffer.bytes_mut());
         self.ranges = ranges;
         Ok(())

@@ -1,87 +1,93 @@
 //! The header of a GGUF file, or of all the parts of a split one.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, CString};
-use std::ops::Range;
+use std::ffi::{CStr, CString, c_void};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
-use std::sync::Arc;
 
+use memmap2::Mmap;
 use sublet_llama_sys as sys;
 
-use crate::{Error, Node, Result, Type, c_path};
+use crate::source::{self, Source};
+use crate::{Error, Result};
 
-/// Where a tensor lies in a file.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Source {
-    /// Its number format.
-    pub kind: Type,
-    /// Its lengths, the innermost first.
-    pub shape: [usize; 4],
-    pub(crate) file: Arc<Path>,
-    pub(crate) offset: usize,
-}
-
-impl Source {
-    /// Its size.
-    pub fn bytes(&self) -> usize {
-        self.kind.bytes(self.shape.iter().product())
-    }
-
-    /// Some rows of a matrix.
-    pub fn rows(&self, rows: Range<usize>) -> Self {
-        assert!(self.shape[2..] == [1, 1] && rows.end <= self.shape[1]);
-        let offset = self.offset + rows.start * self.kind.bytes(self.shape[0]);
-        Self { shape: [self.shape[0], rows.len(), 1, 1], offset, ..self.clone() }
-    }
-}
+/// Where a file gives the number of its tensors.
+const TENSOR_COUNT: std::ops::Range<usize> = 8..16;
 
 /// A file's metadata and its list of tensors.
 pub struct Gguf {
     raw: NonNull<sys::gguf_context>,
     tensors: BTreeMap<String, Source>,
+    missing_part: Option<PathBuf>,
 }
 
 impl Gguf {
-    /// Reads the header of a file, and those of the other parts if it is the first of several.
-    pub fn open(path: &Path) -> Result<Self> {
+    /// Reads the header of a file, and those of the other parts if it is the first of several. The tensors of `shards`
+    /// are added, in place of those with the same names.
+    pub fn open(path: &Path, shards: &[PathBuf]) -> Result<Self> {
         let mut first = Self::open_part(path)?;
-        let parts = first.integer("split.count").unwrap_or(1);
+        let parts = first.integer("split.count").unwrap_or(1).min(u16::MAX.into());
         let ending = |part: i64| format!("-{part:05}-of-{parts:05}.gguf");
         for part in 2..=parts {
             let name = path.to_string_lossy();
             let cause = || format!("it is split, so name the part that ends in {}", ending(1));
             let stem = name.strip_suffix(&ending(1)).ok_or_else(|| Error::new(step(path), cause()))?;
-            first.tensors.append(&mut Self::open_part(&PathBuf::from(stem.to_owned() + &ending(part)))?.tensors);
+            match PathBuf::from(stem.to_owned() + &ending(part)) {
+                part if part.exists() => first.tensors.append(&mut Self::open_part(&part)?.tensors),
+                part => first.missing_part = first.missing_part.take().or(Some(part)),
+            }
+        }
+        for shard in shards {
+            first.tensors.append(&mut Self::open_part(shard)?.tensors);
+        }
+        if first.integer("split.tensors.count").is_some_and(|count| first.tensors.len() as i64 >= count) {
+            first.missing_part = None;
         }
         Ok(first)
     }
 
-    fn open_part(path: &Path) -> Result<Self> {
-        let length = std::fs::metadata(path).map_err(|cause| Error::new(step(path), cause))?.len();
-        let mut records = std::ptr::null_mut();
-        let params = sys::gguf_init_params { no_alloc: true, ctx: &raw mut records };
-        // SAFETY: the path is terminated, and `records` outlives the call.
-        let raw = unsafe { sys::gguf_init_from_file(c_path(path)?.as_ptr(), params) };
-        let raw = NonNull::new(raw).ok_or_else(|| Error::shim(step(path)))?;
-        let (mut gguf, file) = (Self { raw, tensors: BTreeMap::new() }, Arc::<Path>::from(path));
-        // SAFETY: the context has one record for each of the file's tensors, in order, and is freed after its last use.
-        unsafe {
-            let mut tensor = sys::ggml_get_first_tensor(records);
-            for index in 0..sys::gguf_get_n_tensors(raw.as_ptr()) {
-                let name = CStr::from_ptr(sys::gguf_get_tensor_name(raw.as_ptr(), index)).to_string_lossy();
-                let offset = sys::gguf_get_data_offset(raw.as_ptr()) + sys::gguf_get_tensor_offset(raw.as_ptr(), index);
-                let node = Node::at(tensor);
-                let source = Source { kind: node.kind(), shape: node.shape(), file: Arc::clone(&file), offset };
-                gguf.tensors.insert(name.into_owned(), source);
-                tensor = sys::ggml_get_next_tensor(records, tensor);
+    /// Reads the header of one file. ggml refuses a whole file for one type that it does not know, so it is shown only the
+    /// metadata.
+    pub fn open_part(path: &Path) -> Result<Self> {
+        unsafe extern "C" fn without_tensors(file: *mut c_void, to: *mut c_void, offset: u64, length: usize) -> usize {
+            // SAFETY: the first is the mapping below, and ggml has room for what it asks for.
+            let (file, to) =
+                unsafe { (&*file.cast::<Mmap>(), std::slice::from_raw_parts_mut(to.cast::<u8>(), length)) };
+            let Some(from) = file.get(offset as usize..).and_then(|rest| rest.get(..length)) else { return 0 };
+            to.copy_from_slice(from);
+            if offset as usize == TENSOR_COUNT.start {
+                to.fill(0);
             }
-            sys::ggml_free(records);
+            length
         }
-        match gguf.tensors.iter().find(|(_, source)| (source.offset + source.bytes()) as u64 > length) {
-            Some((name, _)) => Err(Error::new(step(path), format!("the file is cut short, before the end of {name}"))),
-            None => Ok(gguf),
-        }
+
+        // SAFETY: as with any mapped model, the file must not be changed in place while it is read.
+        let file = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
+        let mut file = file.map_err(|cause| Error::new(step(path), cause))?;
+        let (params, length) = (sys::gguf_init_params { no_alloc: true, ctx: std::ptr::null_mut() }, file.len() as u64);
+        // SAFETY: the mapping outlives the call.
+        let raw =
+            unsafe { sys::gguf_init_from_callback(Some(without_tensors), (&raw mut file).cast(), 0, length, params) };
+        let raw = NonNull::new(raw).ok_or_else(|| Error::shim(step(path)))?;
+        let mut gguf = Self { raw, tensors: BTreeMap::new(), missing_part: None };
+        // SAFETY: the context is alive. With no tensors, its data begin where the metadata end.
+        let (start, alignment) =
+            unsafe { (sys::gguf_get_data_offset(raw.as_ptr()), sys::gguf_get_alignment(raw.as_ptr())) };
+        let count = bytemuck::pod_read_unaligned(&file[TENSOR_COUNT]);
+        gguf.tensors =
+            source::list(path, &file, start, count, alignment).map_err(|cause| Error::new(step(path), cause))?;
+        Ok(gguf)
+    }
+
+    /// ggml's record of the metadata, valid while `self` lives.
+    pub fn as_ptr(&self) -> *mut sys::gguf_context {
+        self.raw.as_ptr()
+    }
+
+    /// A part of a split file that is not there, unless shards have made up for it.
+    pub fn missing_part(&self) -> Option<&Path> {
+        self.missing_part.as_deref()
     }
 
     /// The tensors, by name.

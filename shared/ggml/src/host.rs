@@ -2,7 +2,6 @@
 
 use bytemuck::Pod;
 use sublet_domain::Bytes;
-use sublet_llama_sys as sys;
 
 use crate::{Backend, Error, Result, Store, Stored, Type};
 
@@ -29,8 +28,8 @@ impl HostBuffer {
         if length > self.capacity() {
             let capacity = length.max(self.capacity() * 2).next_multiple_of(1 << 16);
             (self.memory, self.length) = (None, 0);
-            let store = Store::in_memory(self.backend.host(), self.backend.host_memory());
-            let memory = store.add(Type(sys::GGML_TYPE_I8), &[capacity]);
+            let store = Store::beside(self.backend);
+            let memory = store.add(Type::I8, &[capacity]);
             store.allocate().map_err(|_| Error::new("cannot allocate host memory", Bytes::of(capacity)))?;
             self.memory = Some(memory);
         }

@@ -14,6 +14,7 @@ impl Type {
     pub const F32: Self = Self(sys::GGML_TYPE_F32);
     pub const F16: Self = Self(sys::GGML_TYPE_F16);
     pub const BF16: Self = Self(sys::GGML_TYPE_BF16);
+    pub const I8: Self = Self(sys::GGML_TYPE_I8);
     pub const I32: Self = Self(sys::GGML_TYPE_I32);
     pub const Q4_0: Self = Self(sys::GGML_TYPE_Q4_0);
     pub const Q8_0: Self = Self(sys::GGML_TYPE_Q8_0);
@@ -28,6 +29,11 @@ impl Type {
 }
 
 impl Type {
+    /// The one with this number, if ggml has or still has it.
+    pub(crate) fn numbered(number: u32) -> Option<Self> {
+        Some(Self(number)).filter(|kind| number < sys::GGML_TYPE_COUNT && kind.block() > 0)
+    }
+
     fn traits(self) -> &'static sys::ggml_type_traits {
         // SAFETY: the type is one of ggml's, whose table is static.
         unsafe { &*sys::ggml_get_type_traits(self.0) }

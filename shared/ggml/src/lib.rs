@@ -4,9 +4,11 @@
 //! into a [`Program`] that can run any number of times. ggml aborts on shapes that do not fit, so callers check what
 //! comes from a file before they build with it.
 
+mod architecture;
 mod backend;
 mod computer;
 mod copies;
+mod disk_rows;
 mod error;
 mod executor;
 mod gguf;
@@ -20,14 +22,17 @@ mod operations;
 mod placement;
 mod process;
 mod settings;
+mod source;
 mod store;
 
+pub use architecture::Architecture;
 pub use backend::{Backend, DeviceChoice, c_path};
 pub use computer::{Computer, Program, Read, Runs};
 pub use copies::{HostCopy, Span, Stager, Stash};
+pub use disk_rows::DiskRows;
 pub use error::{Error, Result};
 pub use executor::{Stream, Substitute, check_cuda, substitute_with};
-pub use gguf::{Gguf, Source};
+pub use gguf::Gguf;
 pub use graph::{Graph, Handle, Tensor};
 pub use host::HostBuffer;
 pub use kind::Type;
@@ -37,4 +42,5 @@ pub use operations::Rope;
 pub use placement::{Placement, Scratch, ScratchGuard};
 pub use process::exit_now;
 pub use settings::{CacheType, CacheTypes, LoadMode, ModelSettings, Row};
+pub use source::{NGRAM_TABLE, Source};
 pub use store::{Store, Stored};

@@ -1,6 +1,6 @@
 //! ggml's operations, as methods of [`Tensor`]. Dimensions count from the innermost.
 
-use std::ops::{Add, Div, Mul};
+use std::ops::{Add, Div, Mul, Sub};
 
 use sublet_llama_sys as sys;
 
@@ -32,6 +32,14 @@ impl Add for Tensor<'_> {
 
     fn add(self, other: Self) -> Self {
         node!(ggml_add(self, other.raw))
+    }
+}
+
+impl Sub for Tensor<'_> {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        node!(ggml_sub(self, other.raw))
     }
 }
 
@@ -83,6 +91,12 @@ impl Tensor<'_> {
     /// It, and then `other`, along a dimension.
     pub fn concat(self, other: Self, dimension: i32) -> Self {
         node!(ggml_concat(self, other.raw, dimension))
+    }
+
+    /// Repeated until it has this shape.
+    pub fn repeat(self, shape: &[usize]) -> Self {
+        let [a, b, c, d] = lengths(shape);
+        node!(ggml_repeat_4d(self, a, b, c, d))
     }
 
     /// With `count` zeros after each row.
@@ -151,6 +165,26 @@ impl Tensor<'_> {
         node!(ggml_rms_norm(self, epsilon))
     }
 
+    /// Zero in place of what is negative.
+    pub fn relu(self) -> Self {
+        node!(ggml_relu(self))
+    }
+
+    /// Its magnitude.
+    pub fn abs(self) -> Self {
+        node!(ggml_abs(self))
+    }
+
+    /// -1, 0 or 1.
+    pub fn sign(self) -> Self {
+        node!(ggml_sgn(self))
+    }
+
+    /// Its square root.
+    pub fn sqrt(self) -> Self {
+        node!(ggml_sqrt(self))
+    }
+
     /// The logistic function.
     pub fn sigmoid(self) -> Self {
         node!(ggml_sigmoid(self))
@@ -199,6 +233,24 @@ impl Tensor<'_> {
     /// The first `count` of those.
     pub fn top(self, count: usize) -> Self {
         node!(ggml_argsort_top_k(self, count as i32))
+    }
+
+    /// The same in no order, which is quicker for long rows.
+    pub fn top_unordered(self, count: usize) -> Self {
+        node!(ggml_top_k(self, count as i32))
+    }
+}
+
+/// Residual streams, of `[width, streams, tokens]`.
+impl Tensor<'_> {
+    /// The mean over the streams, each value weighted by the sigmoid of its gate.
+    pub fn gated_mean(self, gates: Self) -> Self {
+        node!(ggml_dsv4_hc_pre_gated(self, gates.raw, (self.shape()[1] as f32).recip()))
+    }
+
+    /// Each stream plus its share of `update`, for `[width, tokens]` and `[streams, tokens]`.
+    pub fn add_shares(self, update: Self, shares: Self) -> Self {
+        node!(ggml_dsv4_hc_post(update, self.raw, shares.raw, std::ptr::null_mut()))
     }
 }
 

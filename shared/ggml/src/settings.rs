@@ -12,6 +12,8 @@ use crate::Type;
 pub struct ModelSettings {
     /// The GGUF file, or the first part of a split one.
     pub path: PathBuf,
+    /// More files of its tensors, such as its n-gram table.
+    pub shards: Vec<PathBuf>,
     /// How many layers go to the GPU. By default, all.
     pub gpu_layers: Option<u32>,
     /// Patterns (ECMAScript) for the names of tensors that stay in host memory.

@@ -52,6 +52,11 @@ impl Store {
         Self::in_memory(backend, backend.memory())
     }
 
+    /// An empty store in host memory, which beside a GPU is pinned if it can be.
+    pub fn beside(backend: Backend) -> Arc<Self> {
+        Self::in_memory(backend.host(), backend.host_memory())
+    }
+
     pub(crate) fn in_memory(backend: Backend, memory: sys::ggml_backend_buffer_type_t) -> Arc<Self> {
         let records = Records::new(CAPACITY, 0);
         let contents = Contents { records, tensors: Vec::new(), buffer: std::ptr::null_mut(), _borrowed: None };
@@ -98,6 +103,17 @@ impl Store {
         let failed = contents.buffer.is_null();
         drop(contents);
         if failed { Err(Error::shim(format!("cannot allocate {}", self.size()))) } else { Ok(()) }
+    }
+
+    /// The same, but it fails where ggml would hand out plain host memory in place of pinned, which kernels cannot read.
+    pub fn allocate_pinned(&self) -> Result<()> {
+        self.allocate()?;
+        // SAFETY: the store has a tensor, and so a buffer.
+        if unsafe { sys::ggml_backend_buffer_get_type(self.contents().buffer) } == self.memory {
+            Ok(())
+        } else {
+            Err(Error::new(format!("cannot allocate {}", self.size()), "the driver pins no more host memory"))
+        }
     }
 
     /// Lets graphs be laid out as if the tensors had memory. Such a graph cannot run.

@@ -32,9 +32,23 @@ struct ExpertUp {
 struct ExpertDown {
     Matrix down;
     const float * input;               // [tokens][width + EXPERT_TAIL]
-    const float * routed, * residual;  // [tokens][rows]
+    const float * routed, * residual;  // [tokens][rows]; the second may be null
     float * output;                    // [tokens][rows]
     int width, rows, tokens;
+};
+
+// Mixes residual streams into a block's input, by gates of a low rank. A token's *parts* are each stream's products with
+// the rows of `down`, then with those of `inject`, and then the factor of its norm.
+enum { STREAMS = 4, MOST_RANK = 256, PART_TAIL = 8, MIX_WARPS = 8 };
+struct StreamMix {
+    Matrix down, inject, up;  // `inject` may have no data
+    const float * streams;    // [tokens][STREAMS][width]
+    const float * norm;       // [STREAMS][width]
+    float * parts;            // [tokens][STREAMS][rank + PART_TAIL]
+    float * output;           // [tokens][width]
+    float * shares;           // [tokens][STREAMS]
+    int width, rank, tokens;
+    float epsilon;
 };
 
 // What the codes of IQ3_XXS and IQ4_XS stand for, four values to a word.
@@ -92,8 +106,31 @@ struct GatedNorm {
     const float * input, * gate;  // [rows][HEAD]
     const float * weights;        // [HEAD]
     float * output;
-    int rows;
+    int rows, is_sigmoid;         // if not, the gate is SiLU
     float epsilon;
+};
+
+// The indexer keeps one key for each *pool* of cells, and picks the pools whose keys score best with a token's queries.
+enum { INDEX_HEADS = 4, INDEX_SIZE = 128, INDEX_ROTATED = 64, POOL = 4, PAGE_POOLS = 16, MOST_PICKS = 512, PICK_THREADS = 512 };
+struct Indexer {
+    State window;                  // rows of [POOL - 1][INDEX_SIZE]: the last tokens' keys
+    const float * queries;         // [rows][INDEX_HEADS][INDEX_SIZE]. Null to store only.
+    const float * keys;            // [rows][INDEX_SIZE]
+    const float * query_norm, * key_norm;
+    const int * positions;         // [4][rows]
+    const int * pool_positions;    // [4][sequences][pools]: those of the first cell of each pool that the pass touches
+    const int * pages, * frames;   // [sequences][table_stride]: the cells before this pass; then where each page's keys, or cells, are
+    unsigned short * pooled;       // this layer's keys in page 0, in halves
+    unsigned short * prepared;     // the queries in halves
+    float * scores;                // [sequences][tile_tokens][reach][PAGE_POOLS]
+    float * maxima;                // [sequences][tile_tokens][reach]
+    int * picks;                   // [rows][2 + wanted]: see paged_sparse.cu
+    long long page_stride;
+    int table_stride, sequences, tokens, pools, wanted;
+    int first_token, tile_tokens;  // those of each sequence that are scored together
+    int reach;                     // no sequence has more pages
+    int rope_sections[4];
+    float rope_ratio, epsilon;
 };
 
 struct BlockMaxima {

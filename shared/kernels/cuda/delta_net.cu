@@ -146,7 +146,7 @@ KERNEL(HEAD) delta_rule(const __grid_constant__ DeltaRule a) {
     }
 }
 
-// rms_norm(input) * weights * silu(gate). A warp does one row.
+// rms_norm(input) * weights * the gate's activation. A warp does one row.
 KERNEL(256) gated_norm(const GatedNorm a) {
     const int row = (blockIdx.x * blockDim.x + threadIdx.x) / WARP, lane = threadIdx.x % WARP * 4;
     float weights[4], x[4], gate[4];
@@ -158,6 +158,6 @@ KERNEL(256) gated_norm(const GatedNorm a) {
     load4(gate, a.gate + at);
     const float scale = rsqrtf(lane_sum(x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3]) / HEAD + a.epsilon);
 #pragma unroll
-    for (int i = 0; i < 4; i++) x[i] *= scale * weights[i] * silu(gate[i]);
+    for (int i = 0; i < 4; i++) x[i] *= scale * weights[i] * (a.is_sigmoid ? sigmoid(gate[i]) : silu(gate[i]));
     store4(a.output + at, x);
 }

@@ -42,3 +42,10 @@ __device__ inline int mixed_dp4a(unsigned left, int right, int sum) {
     asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(left), "r"(right));
     return sum;
 }
+
+// sums (16 x 8) += left (16 x 16) * right (16 x 8)
+__device__ inline void multiply_add(float (&sums)[4], uint4 left, unsigned right_low, unsigned right_high) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right_low), "r"(right_high));
+}

@@ -1,4 +1,4 @@
-// What the kernels share: their argument, where a cell lies, and how work is dealt to blocks.
+// What the kernels of paged attention share: their argument, and where a cell and a query lie.
 //
 // The module is compiled with KEY_TYPE and VALUE_TYPE, which are ggml's numbers, and GROUP, the query heads of a KV head.
 // A *query* is one head of one token. Those of a sequence and KV head lie together, token by token.
@@ -20,8 +20,9 @@ struct PagedAttention {
     float * output;            // [rows][heads][HEAD]. Until the merge it holds the prepared queries, 512 bytes apart.
     unsigned short * parts;    // [splits][kv_heads][tokens][GROUP][HEAD], in halves
     float * masses;            // [splits][kv_heads][tokens][GROUP]
-    long long page_bytes;
-    int cell_bytes, table_stride;
+    const char * far_cells;    // Sparse attention only: the pages from `near_pages` on, which are in host memory.
+    long long page_bytes, far_page_bytes;
+    int near_pages, cell_bytes, table_stride;
     int sequences, tokens, kv_heads;
     int block_queries;         // how many one block attends for
     int splits, split_cells;   // the splits of all sequences together; none takes more than one for each `split_cells`
@@ -85,26 +86,6 @@ __device__ inline const int * pages_of(const PagedAttention & a, int sequence) {
     return a.table + sequence * a.table_stride + 1;
 }
 
-// The splits of one sequence. The host does not know the lengths, so they are dealt here: one to each sequence, and the
-// rest by length.
-struct Splits {
-    int sequence, first, count;
-
-    // Those of the first sequence for which `wanted` holds, or else of the last.
-    template <class Wanted>
-    __device__ Splits(const PagedAttention & a, Wanted wanted) {
-        int total = 0;
-        for (int i = 0; i < a.sequences; i++) total += cells_before(a, i) + a.tokens;
-        const float per_cell = __fdividef(a.splits - a.sequences + 0.5f, total);
-#pragma unroll 1
-        for (sequence = first = 0;; sequence++, first += count) {
-            const int cells = cells_before(a, sequence) + a.tokens;
-            count = 1 + min(int(cells * per_cell), (cells - 1) / a.split_cells);
-            if (wanted(*this) || sequence == a.sequences - 1) break;
-        }
-    }
-};
-
 __device__ inline char * cell_address(const PagedAttention & a, int page, int cell) {
     return a.cells + size_t(unsigned(page)) * a.page_bytes + (cell & (PAGE - 1)) * a.cell_bytes;
 }
@@ -135,35 +116,10 @@ __device__ inline float query_scale(const uint4 * query) {
     return BYTE_SCORES ? __uint_as_float(query[HEAD / 16].x) : 1;
 }
 
-// What a block that attends has to do. Block x is a KV head and a run of queries, the longest first. Block y is the
-// split, which takes every `splits`-th tile of its sequence's cells. All this comes from the table, which the kernel
-// before does not write, so it need not wait.
-struct Share {
-    const int * pages;
-    int sequence, kv_head, split, splits;
-    int first_query, query_end;  // among those of this sequence and KV head
-    int before, cell_end;        // the cell of the pass's first token, and the first that no query here sees
+// Where each of a warp's cells lies, if they follow one another.
+struct Neighbours {
+    const char * first;
+    int cell_bytes;
 
-    __device__ Share(const PagedAttention & a) {
-        const Splits own(a, [](const Splits & splits) { return blockIdx.y < splits.first + splits.count; });
-        sequence = own.sequence, split = blockIdx.y - own.first, splits = own.count;
-        pages = pages_of(a, sequence), before = cells_before(a, sequence);
-        kv_head = blockIdx.x % a.kv_heads;
-        first_query = (gridDim.x - 1 - blockIdx.x) / a.kv_heads * a.block_queries;
-        query_end = min(first_query + a.block_queries, a.tokens * GROUP);
-        cell_end = own_cell(query_end - 1) + 1;
-    }
-
-    __device__ int own_cell(int query) const { return before + unsigned(query) / GROUP; }
-    __device__ int first_query_to_see(int cell) const { return (cell - before) * GROUP; }
-    __device__ int page_of(int cell) const { return pages[unsigned(min(cell, cell_end - 1)) / PAGE]; }
-
-    // Past the end, the last one is repeated.
-    __device__ const uint4 * query(const PagedAttention & a, int index) const {
-        return prepared_query(a, sequence, kv_head * a.tokens * GROUP + min(index, query_end - 1));
-    }
-
-    __device__ size_t part(const PagedAttention & a, int query) const {
-        return query_in(a, blockIdx.y, kv_head * a.tokens * GROUP + query);
-    }
+    __device__ const char * operator()(int cell) const { return first + cell * cell_bytes; }
 };

@@ -107,12 +107,10 @@ __device__ inline void decode(const PagedAttention & a) {
     wait_for_inputs();
 
     const auto fetch_keys = [&](int cell) {
-        const char * from = cell_address(a, page, cell) + key_offset(share.kv_head);
-        copy_cells<KEY_TYPE, 16>(w.keys[16 * warp], from, a.cell_bytes, share.cell_end - cell);
+        copy_cells<KEY_TYPE, 16>(w.keys[16 * warp], cells_at(a, page, cell, key_offset(share.kv_head)), share.cell_end - cell);
     };
     const auto fetch_values = [&](int cell) {
-        const char * from = cell_address(a, page, cell) + value_offset(a, share.kv_head);
-        copy_cells<VALUE_TYPE, 16>(w.values[16 * warp], from, a.cell_bytes, share.cell_end - cell);
+        copy_cells<VALUE_TYPE, 16>(w.values[16 * warp], cells_at(a, page, cell, value_offset(a, share.kv_head)), share.cell_end - cell);
     };
 #pragma unroll
     for (int query = warp; query < 8 * OCTETS; query += DECODE_WARPS) {

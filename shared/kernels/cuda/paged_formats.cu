@@ -1,17 +1,18 @@
 // How cells come to shared memory, and from ggml's blocks to the tensor cores: values as halves, quantized keys as bytes.
 
-// A warp copies one head of CELLS neighbouring cells. Those from `present` on may hold anything, and arrive as zeros.
-template <int TYPE, int CELLS>
-__device__ inline void copy_cells(uint4 * to, const char * from, int cell_bytes, int present) {
+// A warp copies one head of CELLS cells. Those from `present` on may hold anything, and arrive as zeros.
+template <int TYPE, int CELLS, class Cells>
+__device__ inline void copy_cells(uint4 * to, Cells from, int present) {
     constexpr int PIECES = HEAD_BYTES<TYPE> / 16;
     const int lane = threadIdx.x % WARP;
 #pragma unroll
     for (int i = 0; i < CELLS / 4 * (PIECES / 8); i++) {
         const int cell = i / (PIECES / 8) * 4 + lane / 8, piece = i % (PIECES / 8) * 8 + lane % 8;
-        start_copy(to + cell * PITCH<TYPE> + piece, from + cell * cell_bytes + piece * 16, cell < present);
+        start_copy(to + cell * PITCH<TYPE> + piece, from(cell) + piece * 16, cell < present);
     }
-    if (PIECES % 8 && lane < CELLS) {
-        start_copy(to + lane * PITCH<TYPE> + PIECES - 1, from + lane * cell_bytes + (PIECES - 1) * 16, lane < present);
+    if (PIECES % 8) {
+        const char * last = from(lane) + (PIECES - 1) * 16;
+        if (lane < CELLS) start_copy(to + lane * PITCH<TYPE> + PIECES - 1, last, lane < present);
     }
     end_copy_group();
 }

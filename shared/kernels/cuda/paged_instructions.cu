@@ -1,7 +1,4 @@
-// Paged attention is a module of its own: the files paged_*.cu, joined in the order that paged_attention.rs lists.
-// These are the instructions that it uses and that have no C++ name. sm_80 has all of them.
-
-#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+// The instructions that only paged attention uses. sm_80 has all of them.
 
 // The host works out its size too. A launch with less ends here, before it can give a wrong result.
 template <class Workspace>
@@ -13,24 +10,10 @@ __device__ inline Workspace & workspace() {
     return *reinterpret_cast<Workspace *>(memory);
 }
 
-// From Hopper on, a kernel starts as soon as the one before it has passed this point, and here waits for its end.
-__device__ inline void wait_for_inputs() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 __device__ inline float power_of_two(float x) {
     float power;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
     return power;
-}
-
-__device__ inline unsigned pack_halves(float low, float high) {
-    unsigned packed;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
-    return packed;
 }
 
 __device__ inline float2 unpack_halves(unsigned packed) {
@@ -54,14 +37,7 @@ __device__ inline unsigned mask_and_flip(unsigned word, unsigned mask, unsigned 
     return result;
 }
 
-// sums (16 x 8) += left (16 x 16) * right (16 x 8)
-__device__ inline void multiply_add(float (&sums)[4], uint4 left, unsigned right_low, unsigned right_high) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right_low), "r"(right_high));
-}
-
-// The same with sums in halves.
+// `multiply_add` with sums in halves.
 __device__ inline void multiply_add(uint2 & sums, uint4 left, unsigned right_low, unsigned right_high) {
     asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};"
         : "+r"(sums.x), "+r"(sums.y)
@@ -79,10 +55,6 @@ __device__ inline void multiply_bytes(int (&sums)[4], uint4 left, unsigned right
 __device__ inline unsigned transposed(unsigned pair) {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
     return pair;
-}
-
-__device__ inline unsigned shared_address(const void * pointer) {
-    return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
 // Four 8 x 8 matrices of halves, or 8 x 16 of bytes. Each thread names one of their 32 rows.

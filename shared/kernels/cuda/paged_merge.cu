@@ -41,7 +41,7 @@ KERNEL(MERGE_WARPS * WARP) paged_merge(const PagedAttention a) {
     // The kernel before writes neither the gates nor the table.
     const float4 * gates = reinterpret_cast<const float4 *>(a.queries + (2 * size_t(head) + 1) * HEAD + at);
     const float4 gate[2] = {gates[0], gates[1]};
-    const Splits splits(a, [=](const Splits & splits) { return splits.sequence == sequence; });
+    const Splits splits = Splits::of_sequence(a, sequence);
     const int query = query_index(a, row % a.tokens, head % heads);
     wait_for_inputs();
 

@@ -27,7 +27,7 @@ struct Feeder {
 
     template <int TYPE>
     __device__ void fetch(const PagedAttention & a, const Share & share, uint4 * to) {
-        copy_cells<TYPE, 8>(to, cell_address(a, page, cell) + offset, a.cell_bytes, share.cell_end - cell);
+        copy_cells<TYPE, 8>(to, cells_at(a, page, cell, offset), share.cell_end - cell);
         cell += share.splits * PREFILL_CELLS;
         page = share.page_of(cell);
     }

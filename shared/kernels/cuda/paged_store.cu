@@ -17,22 +17,11 @@ __device__ inline void rotate(float (&x)[8]) {
     for (float & own : x) own *= SIZE == 256 ? 1.0f / 16 : 1.0f / 8;
 }
 
-// ggml's interleaved M-RoPE: the pairs take turns at time, height and width for as long as their sections last.
-__device__ inline float rope_angle(const PagedAttention & a, int row, int pair) {
-    const int * sections = a.rope_sections;
-    const int sector = pair % (sections[0] + sections[1] + sections[2] + sections[3]), turn = sector % 3;
-    const int axis = sector < 3 * (turn == 0 ? sections[0] : turn == 1 ? sections[1] : sections[2]) ? turn : 3;
-    const float angle = a.positions[axis * a.sequences * a.tokens + row] * powf(a.rope_ratio, pair);
-    // The fast sine is accurate only near zero. The two constants sum to 2 pi.
-    const float turns = rintf(angle * 0.15915494f);
-    return fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));
-}
-
 __device__ inline void norm_and_rope(const PagedAttention & a, int row, const float (&weights)[8], float (&x)[8]) {
     __shared__ float heads[STORE_WARPS][HEAD];
     float * head = heads[threadIdx.x / WARP];
-    const int lane = threadIdx.x % WARP, pairs = a.rope_dimensions / 2;
-    float angle = rope_angle(a, row, lane), squares = 0;
+    const int lane = threadIdx.x % WARP, pairs = a.rope_dimensions / 2, rows = a.sequences * a.tokens;
+    float angle = rope_angle(a, a.positions + row, rows, lane), squares = 0;
 #pragma unroll
     for (float own : x) squares += own * own;
     const float factor = rsqrtf(lane_sum(squares) / HEAD + a.epsilon);
@@ -41,7 +30,7 @@ __device__ inline void norm_and_rope(const PagedAttention & a, int row, const fl
     __syncwarp();
 #pragma unroll 1
     for (int pair = lane; pair < pairs; pair += WARP) {
-        if (pair != lane) angle = rope_angle(a, row, pair);
+        if (pair != lane) angle = rope_angle(a, a.positions + row, rows, pair);
         const float low = head[pair], high = head[pair + pairs], sine = __sinf(angle), cosine = __cosf(angle);
         head[pair] = low * cosine - high * sine, head[pair + pairs] = low * sine + high * cosine;
     }
@@ -121,7 +110,7 @@ KERNEL(STORE_WARPS * WARP) paged_store(const PagedAttention a) {
     if (is_query) {
 #pragma unroll
         for (float & own : x) own *= a.scale * 1.4426950409f;  // so that the softmax can use powers of two
-        uint4 * query = prepared_query(a, sequence, query_index(a, token, head));
+        uint4 * query = place_for_query(a, sequence, token, head);
         if (BYTE_SCORES) write_query_bytes(query, x);
         else write_head<F16>(query, x);
     } else if (KEY_TYPE == VALUE_TYPE || is_key) {

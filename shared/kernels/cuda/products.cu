@@ -36,7 +36,8 @@ __device__ inline void load_weights(float * to, WeightRow row, int start) {
 }
 
 // Multiplies the rows with this block's tokens. Thread `token * PRODUCT_ROWS + row` of the first warp gets that result.
-__device__ inline float block_products(const WeightRow * rows, const float * input, int width, int stride, int tokens) {
+// Each column may have a factor.
+__device__ inline float block_products(const WeightRow * rows, const float * input, int width, int stride, int tokens, const float * factors = nullptr) {
     constexpr int RESULTS = PRODUCT_ROWS * PRODUCT_TOKENS;
     __shared__ float partial[PRODUCT_THREADS / WARP][RESULTS];
     float sums[RESULTS] = {};
@@ -44,6 +45,10 @@ __device__ inline float block_products(const WeightRow * rows, const float * inp
         float weights[PRODUCT_ROWS][8];
 #pragma unroll
         for (int row = 0; row < PRODUCT_ROWS; row++) load_weights(weights[row], rows[row], start);
+        if (factors) {
+#pragma unroll
+            for (int i = 0; i < 8 * PRODUCT_ROWS; i++) weights[i / 8][i % 8] *= factors[start + i % 8];
+        }
         wait_for_inputs();
 #pragma unroll
         for (int token = 0; token < PRODUCT_TOKENS; token++) {
@@ -107,6 +112,6 @@ KERNEL(PRODUCT_THREADS) expert_down(const ExpertDown a) {
     const int token = own_token(a.tokens);
     if (token >= 0) {
         const int at = token * a.rows + blockIdx.x * PRODUCT_ROWS + threadIdx.x % PRODUCT_ROWS;
-        a.output[at] = a.routed[at] + sum * a.input[token * stride + a.width] + a.residual[at];
+        a.output[at] = a.routed[at] + sum * a.input[token * stride + a.width] + (a.residual ? a.residual[at] : 0);
     }
 }

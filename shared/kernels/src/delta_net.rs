@@ -40,6 +40,8 @@ pub struct DeltaStep<'g> {
     pub from: Tensor<'g>,
     /// `[sequences, snapshots]`: the rows for its state after the last token, the one before, and so on.
     pub to: Tensor<'g>,
+    /// Whether the gate is a sigmoid, and not SiLU.
+    pub is_sigmoid: bool,
     /// That of the norms.
     pub epsilon: f32,
 }
@@ -55,7 +57,7 @@ impl<'a> DeltaNet<'a> {
 
     /// The normed and gated output, `[heads * head size, rows]`.
     pub fn apply<'g>(&self, step: DeltaStep<'g>) -> Tensor<'g> {
-        let DeltaStep { mixed, gate, alpha, beta, taps, alpha_bias, rate, norm, from, to, epsilon } = step;
+        let DeltaStep { mixed, gate, alpha, beta, taps, alpha_bias, rate, norm, from, to, is_sigmoid, epsilon } = step;
         let (graph, key_heads, heads) = (mixed.graph(), self.key_heads, self.heads);
         let (rows, [sequences, snapshots, ..], channels) =
             (mixed.shape()[1], to.shape(), (2 * key_heads + heads) * HEAD);
@@ -107,8 +109,15 @@ impl<'a> DeltaNet<'a> {
             });
             graph.kernel(Type::F32, &[heads * HEAD, rows], &[gate, recalled, norm], move |node, stream| {
                 let [gate, input, weights] = [0, 1, 2].map(|index| at::<f32>(node.source(index)).cast_const());
-                let argument =
-                    GatedNorm { input, gate, weights, output: at(node), rows: (rows * heads) as i32, epsilon };
+                let argument = GatedNorm {
+                    input,
+                    gate,
+                    weights,
+                    output: at(node),
+                    rows: (rows * heads) as i32,
+                    is_sigmoid: is_sigmoid.into(),
+                    epsilon,
+                };
                 DELTA_NET.launch(
                     stream,
                     Launch::new(c"gated_norm", [(rows * heads).div_ceil(8), 1, 1], 8 * 32),

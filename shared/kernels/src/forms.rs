@@ -18,7 +18,7 @@ const FAULTED_VARIABLE: &str = "SUBLET_FAULTED_KERNELS";
 const TOLERANCE: f64 = 0.05;
 
 /// Why an operation has its plain form when no kernel takes its weights.
-pub const NO_KERNEL: &str = "no kernel serves this format, shape or placement";
+const NO_KERNEL: &str = "no kernel serves this format, shape or placement";
 const NO_GPU: &str = "no GPU";
 const STOCK_KERNELS: &str = "SUBLET_STOCK_KERNELS is set";
 

@@ -6,13 +6,16 @@
 
 mod delta_net;
 mod forms;
+mod indexer;
 mod module;
 mod nvrtc;
 mod paged_attention;
+mod paged_plan;
 mod products;
 mod random;
 mod routed;
 mod shortlist;
+mod streams;
 mod tower;
 
 #[allow(dead_code, non_camel_case_types, non_upper_case_globals, clippy::all)]
@@ -21,11 +24,14 @@ mod arguments {
 }
 
 pub use delta_net::{DeltaNet, DeltaStep};
-pub use forms::{Form, Forms, NO_KERNEL, run_trial};
+pub use forms::{Form, Forms, run_trial};
+pub use indexer::{IndexShape, IndexStep, Indexer};
 pub use module::compile_ahead;
-pub use paged_attention::{AttentionShape, AttentionStep, PagedAttention};
+pub use paged_attention::{AttentionStep, PagedAttention};
+pub use paged_plan::AttentionShape;
 pub use products::{SharedExpert, SmallMatmul};
 pub use random::Random;
 pub use routed::{ExpertRows, RoutedExperts};
 pub use shortlist::rank_blocks;
+pub use streams::StreamMix;
 pub use tower::{check_towers, serve_towers};

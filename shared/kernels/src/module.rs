@@ -24,7 +24,9 @@ pub(crate) use source;
 pub(crate) static DELTA_NET: Module =
     Module::new(source!("arguments.h", "instructions.cu", "prelude.cu", "delta_net.cu"));
 pub(crate) static PRODUCTS: Module =
-    Module::new(source!("arguments.h", "instructions.cu", "prelude.cu", "products.cu", "shortlist.cu"));
+    Module::new(source!("arguments.h", "instructions.cu", "prelude.cu", "products.cu", "streams.cu", "shortlist.cu"));
+pub(crate) static INDEXER: Module =
+    Module::new(source!("arguments.h", "instructions.cu", "prelude.cu", "rope.cu", "indexer.cu"));
 pub(crate) static ROUTED: Module =
     Module::new(source!("arguments.h", "instructions.cu", "prelude.cu", "formats.cu", "routed.cu"));
 pub(crate) static TOWER: Module =
@@ -33,7 +35,7 @@ pub(crate) static TOWER: Module =
 /// Starts to compile kernels on other threads. The self-check meanwhile compiles attention's, which follow the model.
 pub fn compile_ahead(backend: Backend) {
     if forms::why_all_plain(backend).is_none() {
-        for module in [&DELTA_NET, &PRODUCTS, &ROUTED, &TOWER] {
+        for module in [&DELTA_NET, &PRODUCTS, &ROUTED, &INDEXER, &TOWER] {
             std::thread::spawn(|| module.code().is_ok());
         }
     }

@@ -5,76 +5,18 @@
 //! For quantized keys the queries are rounded to 8 bits, as on ggml's CPU backend. That moves a score by about 0.7% of
 //! the scores' spread, which a comparison with the plain form must allow.
 
-use std::ffi::CStr;
-use std::ops::RangeInclusive;
 use std::ptr::{null, null_mut};
-use std::sync::Arc;
 
-use sublet_ggml::{Node, Result, Rope, Stored, Tensor, Type};
+use cudarc::driver::sys as cuda;
+use sublet_ggml::{Node, Result, Stored, Tensor, Type, check_cuda};
 
-use crate::module::{Card, Launch, Module, at, expect, source};
+use crate::arguments::{PAGE_POOLS, POOL};
+use crate::module::{Card, Launch, at, expect};
+use crate::paged_plan::{AttentionShape, HEAD, MOST_PART_BYTES, Plan};
 
-static SOURCE: &str = source!(
-    "paged_instructions.cu",
-    "paged_cells.cu",
-    "paged_formats.cu",
-    "paged_store.cu",
-    "paged_decode.cu",
-    "paged_prefill.cu",
-    "paged_merge.cu"
-);
-
-const HEAD: usize = 256;
+/// Up to so many tokens of a sequence read the cells in host memory where they lie. More have them staged on the card.
+const MOST_UNSTAGED: usize = 8;
 const FORMATS: [Type; 3] = [Type::F16, Type::Q8_0, Type::Q4_0];
-/// Up to so many queries of one KV head, the kernels for decoding are the faster.
-const MOST_DECODED: usize = 160;
-/// By a block's octets of queries.
-const DECODE_KERNELS: [&CStr; 4] = [c"paged_decode_1", c"paged_decode_2", c"paged_decode_3", c"paged_decode_4"];
-/// The cells that a block takes at a time.
-const DECODE_CELLS: usize = 64;
-const PREFILL_CELLS: usize = 32;
-
-/// What stays the same from pass to pass.
-#[derive(Clone, Copy, Debug)]
-pub struct AttentionShape {
-    /// The format of a cell's keys.
-    pub keys: Type,
-    /// That of its values, which follow them.
-    pub values: Type,
-    /// The size of a head.
-    pub head_size: usize,
-    /// The query heads.
-    pub heads: usize,
-    /// The key and value heads.
-    pub kv_heads: usize,
-    /// From one cell to the next.
-    pub cell_bytes: usize,
-    /// From one page to the next.
-    pub page_bytes: usize,
-    /// How queries and keys are rotated.
-    pub rope: Rope,
-    /// That of their norms.
-    pub epsilon: f32,
-}
-
-impl AttentionShape {
-    fn group(&self) -> usize {
-        self.heads / self.kv_heads
-    }
-
-    /// That of queries and keys as the tensor cores take them: halves, or else bytes and a scale.
-    fn operand_pitch(&self) -> usize {
-        pitch(if self.keys == Type::F16 { Type::F16 } else { Type::Q8_0 })
-    }
-
-    fn module(&self) -> Arc<Module> {
-        let (keys, values, group) = (self.keys.number(), self.values.number(), self.group());
-        Module::variant(
-            SOURCE,
-            vec![format!("KEY_TYPE={keys}"), format!("VALUE_TYPE={values}"), format!("GROUP={group}")],
-        )
-    }
-}
 
 /// One pass of one layer. Rows are tokens, sequence after sequence.
 #[derive(Clone, Copy)]
@@ -92,6 +34,8 @@ pub struct AttentionStep<'g> {
     pub positions: Tensor<'g>,
     /// `[1 + most pages, sequences]`: the number of a sequence's cells before this pass, and then its pages.
     pub table: Tensor<'g>,
+    /// What [`crate::Indexer::apply`] gave, if attention is sparse and there are queries.
+    pub picks: Option<Tensor<'g>>,
 }
 
 /// `struct PagedAttention` of `paged_cells.cu`.
@@ -109,7 +53,10 @@ struct Argument {
     output: *mut f32,
     parts: *mut u16,
     masses: *mut f32,
+    far_cells: *const u8,
     page_bytes: i64,
+    far_page_bytes: i64,
+    near_pages: i32,
     cell_bytes: i32,
     table_stride: i32,
     sequences: i32,
@@ -125,83 +72,33 @@ struct Argument {
     scale: f32,
 }
 
-/// How one pass is dealt to the card's multiprocessors. `paged_cells.cu` explains the words.
-#[derive(Clone, Copy)]
-struct Plan {
-    kernel: &'static CStr,
-    threads: usize,
-    shared_bytes: usize,
-    block_queries: usize,
-    splits: usize,
-    split_cells: usize,
+/// `struct Staging` of `paged_sparse.cu`.
+#[repr(C)]
+struct Staging {
+    table: *const i32,
+    far_cells: *const u8,
+    staged: *mut u8,
+    taken: *mut u32,
+    far_page_bytes: i64,
+    near_pages: i32,
+    cell_bytes: i32,
+    table_stride: i32,
+    rows: i32,
 }
 
-impl Plan {
-    fn new(shape: &AttentionShape, card: Card, sequences: usize, tokens: usize) -> Self {
-        let queries = tokens * shape.group();
-        let most = sequences.max(PagedAttention::MOST_PART_BYTES / (tokens * shape.heads * (2 * HEAD + 4)));
-        // One sequence may be far longer than the others, and then takes all the splits that are to spare.
-        let splits = most.min(4 * sequences - 3)..=most;
-        if queries <= MOST_DECODED {
-            Self::decode(shape, card, queries, splits)
-        } else {
-            Self::prefill(shape, card, queries, splits)
-        }
+impl Staging {
+    /// For the cells that `reading` would read in host memory.
+    fn of(reading: &Argument, staged: *mut u8, taken: *mut u32) -> Self {
+        let Argument { table, far_cells, far_page_bytes, near_pages, cell_bytes, table_stride, sequences, .. } =
+            *reading;
+        Self { table, far_cells, staged, taken, far_page_bytes, near_pages, cell_bytes, table_stride, rows: sequences }
     }
-
-    /// Fills the card once, with two blocks on a multiprocessor where they fit. A third gains nothing.
-    fn decode(shape: &AttentionShape, card: Card, queries: usize, splits: RangeInclusive<usize>) -> Self {
-        let runs = queries.div_ceil(8 * DECODE_KERNELS.len());
-        let block_queries = queries.div_ceil(runs).next_multiple_of(8);
-        // `DecodeWorkspace`. CUDA keeps another KiB for each block.
-        let shared_bytes = DECODE_CELLS * (pitch(shape.keys) + pitch(shape.values))
-            + block_queries * (shape.operand_pitch() + 2 * DECODE_CELLS + 16);
-        let wave = card.processors * (card.shared_bytes / (shared_bytes + 1024)).min(2);
-        let splits = (wave / (runs * shape.kv_heads)).clamp(*splits.start(), *splits.end());
-        let kernel = DECODE_KERNELS[block_queries / 8 - 1];
-        Self { kernel, threads: 128, shared_bytes, block_queries, splits, split_cells: DECODE_CELLS }
-    }
-
-    /// Takes the fewest splits that leave few multiprocessors idle in the last wave of blocks.
-    fn prefill(shape: &AttentionShape, card: Card, queries: usize, splits: RangeInclusive<usize>) -> Self {
-        let runs = queries.div_ceil(128);
-        let (blocks, mut choices) = (runs * shape.kv_heads, splits.take(card.processors + 1));
-        let time = |splits: usize| (blocks * splits).div_ceil(card.processors) as f64 / splits as f64;
-        let best = choices.clone().map(time).fold(f64::INFINITY, f64::min);
-        let splits = choices.find(|&splits| time(splits) <= 1.05 * best).expect("the best is among them");
-        // Past one wave a split costs its blocks' start and their parts, so it must have many cells.
-        let split_cells = PREFILL_CELLS * if blocks * splits <= card.processors { 1 } else { blocks };
-        // `PrefillWorkspace`.
-        let shared_bytes = 2 * PREFILL_CELLS * (shape.operand_pitch() + pitch(Type::F16) + 36 + pitch(Type::Q8_0));
-        let block_queries = queries.div_ceil(runs).next_multiple_of(16);
-        Self { kernel: c"paged_prefill", threads: 256, shared_bytes, block_queries, splits, split_cells }
-    }
-
-    fn attend(&self, shape: &AttentionShape, tokens: usize) -> Launch {
-        let grid = [(tokens * shape.group()).div_ceil(self.block_queries) * shape.kv_heads, self.splits, 1];
-        Launch { shared_bytes: self.shared_bytes, ..Launch::new(self.kernel, grid, self.threads) }
-    }
-
-    /// The more parts a query has, the more of a block's 16 teams share them.
-    fn merge(&self, shape: &AttentionShape, sequences: usize, tokens: usize) -> Launch {
-        let teams = match self.splits.div_ceil(sequences) {
-            ..=7 => 1,
-            8..=56 => 4,
-            _ => 16,
-        };
-        let grid = [(sequences * tokens * shape.heads * teams).div_ceil(4), 1, 1];
-        Launch { kernel: c"paged_merge", grid, block: [8, teams, 16 / teams], shared_bytes: 0 }
-    }
-}
-
-/// The bytes from one head to the next in shared memory.
-fn pitch(kind: Type) -> usize {
-    kind.bytes(HEAD) | 16
 }
 
 /// The kernels for one layer's cells.
 pub struct PagedAttention<'a> {
     pool: &'a Stored,
+    far: Option<&'a Stored>,
     offset: usize,
     shape: AttentionShape,
     card: Card,
@@ -209,16 +106,22 @@ pub struct PagedAttention<'a> {
 
 impl<'a> PagedAttention<'a> {
     /// The most scratch for the partial results of a pass that is split.
-    pub const MOST_PART_BYTES: usize = 64 << 20;
+    pub const MOST_PART_BYTES: usize = MOST_PART_BYTES;
 
-    /// The layer's cells start at byte `offset` of each page of `pool`. None if the kernels do not have this shape, and an
-    /// error if the card cannot run them.
-    pub fn new(pool: &'a Stored, offset: usize, shape: AttentionShape) -> Result<Option<Self>> {
+    /// The layer's cells start at byte `offset` of each page of `pool`. Sparse attention also reads pages in pinned host
+    /// memory, whose numbers follow the pool's. None if the kernels do not have this shape, and an error if the card
+    /// cannot run them.
+    pub fn new(
+        pool: &'a Stored,
+        far: Option<&'a Stored>,
+        offset: usize,
+        shape: AttentionShape,
+    ) -> Result<Option<Self>> {
         let aligned = (offset | shape.cell_bytes | shape.page_bytes).is_multiple_of(16);
         if !(pool.backend().is_gpu() && aligned && Self::serves(&shape)) {
             return Ok(None);
         }
-        Ok(Some(Self { pool, offset, shape, card: Card::get()? }))
+        Ok(Some(Self { pool, far, offset, shape, card: Card::get()? }))
     }
 
     /// Whether the kernels have this shape.
@@ -229,7 +132,7 @@ impl<'a> PagedAttention<'a> {
 
     /// Writes the pass's cells. With queries, the result is `[head size * heads, rows]`.
     pub fn apply<'g>(&self, step: AttentionStep<'g>) -> Option<Tensor<'g>> {
-        let AttentionStep { queries, keys, key_norm, values, positions, table } = step;
+        let AttentionStep { queries, keys, key_norm, values, positions, table, picks } = step;
         let AttentionShape { heads, kv_heads, rope, .. } = self.shape;
         let (graph, rows, [table_stride, sequences, ..]) = (keys.graph(), keys.shape()[1], table.shape());
         let (tokens, shape, module) = (rows / sequences, self.shape, self.shape.module());
@@ -238,7 +141,13 @@ impl<'a> PagedAttention<'a> {
         expect(key_norm, Type::F32, HEAD);
         expect(positions, Type::I32, 4 * rows);
         expect(table, Type::I32, table_stride * sequences);
-        let plan = Plan::new(&shape, self.card, sequences, tokens);
+        assert!(picks.is_some() == (shape.is_sparse && queries.is_some()) && (shape.is_sparse || self.far.is_none()));
+        let picks_stride = picks.map(|picks| picks.shape()[0]);
+        // To sparse attention, each row is a sequence.
+        let (plan, runs, run_tokens) = match picks_stride {
+            Some(stride) => (Plan::sparse(&shape, self.card, rows, (stride - 1) * POOL as usize), rows, 1),
+            None => (Plan::new(&shape, self.card, sequences, tokens), sequences, tokens),
+        };
         let fixed = Argument {
             queries: null(),
             keys: null(),
@@ -251,7 +160,10 @@ impl<'a> PagedAttention<'a> {
             output: null_mut(),
             parts: null_mut(),
             masses: null_mut(),
+            far_cells: self.far.map_or(null(), |far| at::<u8>(&graph.stored(far)).wrapping_add(self.offset)),
             page_bytes: self.shape.page_bytes as i64,
+            far_page_bytes: self.shape.page_bytes as i64,
+            near_pages: self.pool.shape()[1] as i32,
             cell_bytes: self.shape.cell_bytes as i32,
             table_stride: table_stride as i32,
             sequences: sequences as i32,
@@ -283,24 +195,49 @@ impl<'a> PagedAttention<'a> {
         };
         expect(queries, Type::F32, rows * heads * 2 * HEAD);
         expect(query_norm, Type::F32, HEAD);
-        // The node holds the output, then the splits' parts in halves, then their masses.
-        let (outputs, parts) = (rows * heads * HEAD, tokens * heads * plan.splits);
-        let sources = [keys, values, key_norm, positions, table, queries, query_norm];
+        let far_pools =
+            self.far.filter(|_| tokens > MOST_UNSTAGED).map_or(0, |far| far.shape()[1] * PAGE_POOLS as usize);
+        let (parts, pool_bytes) = (run_tokens * heads * plan.splits, POOL as usize * shape.cell_bytes);
+        // The node holds the output, the splits' parts in halves, the staged cells, a flag for each of their pools, and
+        // the parts' masses. These are the words at which each starts.
+        let parts_at = rows * heads * HEAD;
+        let staged_at = parts_at + parts * HEAD / 2;
+        let taken_at = staged_at + far_pools * pool_bytes / 4;
+        let masses_at = taken_at + far_pools;
+        let sources =
+            Vec::from_iter([keys, values, key_norm, positions, table, queries, query_norm].into_iter().chain(picks));
         // SAFETY: as above.
         let node = unsafe {
-            graph.kernel(Type::F32, &[outputs + parts * (HEAD / 2 + 1)], &sources, move |node, stream| {
+            graph.kernel(Type::F32, &[masses_at + parts], &sources, move |node, stream| {
                 let output = at::<f32>(node);
                 let argument = Argument {
                     queries: at(node.source(5)),
                     query_norm: at(node.source(6)),
                     output,
-                    parts: output.wrapping_add(outputs).cast(),
-                    masses: output.wrapping_add(outputs + parts * HEAD / 2),
+                    parts: output.wrapping_add(parts_at).cast(),
+                    masses: output.wrapping_add(masses_at),
                     ..storing(node)
                 };
+                let mut reading = Argument { sequences: runs as i32, tokens: run_tokens as i32, ..argument };
+                if let Some(stride) = picks_stride {
+                    (reading.table, reading.table_stride) = (at(node.source(7)), stride as i32);
+                }
+                if far_pools > 0 {
+                    let (staged, taken) =
+                        (output.wrapping_add(staged_at).cast::<u8>(), output.wrapping_add(taken_at).cast::<u32>());
+                    check_cuda("stage cells", cuda::cuMemsetD32Async(taken as u64, 0, far_pools, stream.0))?;
+                    let grid = [(rows * reading.table_stride as usize).div_ceil(128), 1, 1];
+                    module.launch(
+                        stream,
+                        Launch::new(c"paged_stage", grid, 128),
+                        Staging::of(&reading, staged, taken),
+                    )?;
+                    (reading.far_cells, reading.far_page_bytes) = (staged, (PAGE_POOLS as usize * pool_bytes) as i64);
+                }
+                // Attention reads its table before it waits, so this must come between it and the indexer.
                 module.launch(stream, store(2 * kv_heads + heads), argument)?;
-                module.launch(stream, plan.attend(&shape, tokens), argument)?;
-                module.launch(stream, plan.merge(&shape, sequences, tokens), argument)
+                module.launch(stream, plan.attend(&shape, run_tokens), reading)?;
+                module.launch(stream, plan.merge(&shape, runs, run_tokens), reading)
             })
         };
         Some(node.schedule().view(&[heads * HEAD, rows], &[Type::F32.bytes(heads * HEAD)], 0))

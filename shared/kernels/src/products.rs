@@ -6,13 +6,13 @@ use crate::arguments::{self, EXPERT_TAIL, Matrix, PRODUCT_ROWS, PRODUCT_THREADS,
 use crate::module::{Launch, PRODUCTS, at, expect};
 
 // Beyond these, ggml's kernels have enough work to hide their launches.
-const MOST_TOKENS: usize = 24;
+pub(crate) const MOST_TOKENS: usize = 24;
 const MOST_ROWS: usize = 512;
 const MOST_EXPERT_WEIGHTS: usize = 1 << 22;
 
 const ROWS: usize = PRODUCT_ROWS as usize;
 
-fn is_readable(weights: &Stored) -> bool {
+pub(crate) fn is_readable(weights: &Stored) -> bool {
     let known = [Type::F32, Type::F16, Type::BF16, Type::Q8_0].contains(&weights.kind());
     known && weights.backend().is_gpu() && weights.shape()[0].is_multiple_of(32) && weights.shape()[2..] == [1, 1]
 }
@@ -24,7 +24,7 @@ pub(crate) fn matrix(weights: &Stored, input: Tensor<'_>) -> Matrix {
 }
 
 /// A thread takes eight columns at a time.
-fn launch(kernel: &'static std::ffi::CStr, blocks: usize, width: usize, tokens: usize) -> Launch {
+pub(crate) fn launch(kernel: &'static std::ffi::CStr, blocks: usize, width: usize, tokens: usize) -> Launch {
     let threads = (width.div_ceil(8 * 32) * 32).min(PRODUCT_THREADS as usize);
     Launch::new(kernel, [blocks, tokens.div_ceil(PRODUCT_TOKENS as usize), 1], threads)
 }
@@ -44,10 +44,10 @@ impl<'a> SmallMatmul<'a> {
             .then_some(Self(weights))
     }
 
-    /// The product with `[width, tokens]`. None if there are too many tokens.
+    /// The product with `[width, tokens]`. None if there are too many tokens, unless one block has all the rows.
     pub fn apply<'g>(&self, input: Tensor<'g>) -> Option<Tensor<'g>> {
-        let ([width, rows, ..], tokens) =
-            (self.0.shape(), Some(input.shape()[1]).filter(|&tokens| tokens <= MOST_TOKENS)?);
+        let [width, rows, ..] = self.0.shape();
+        let tokens = Some(input.shape()[1]).filter(|&tokens| tokens <= MOST_TOKENS || rows == ROWS)?;
         expect(input, Type::F32, width * tokens);
         let weights = matrix(self.0, input);
         // SAFETY: the sizes are those of the tensors.
@@ -76,10 +76,10 @@ impl<'a> SharedExpert<'a> {
     }
 
     /// For tensors of `[width, tokens]`. None if there are too many tokens.
-    pub fn apply<'g>(&self, input: Tensor<'g>, routed: Tensor<'g>, residual: Tensor<'g>) -> Option<Tensor<'g>> {
+    pub fn apply<'g>(&self, input: Tensor<'g>, routed: Tensor<'g>, residual: Option<Tensor<'g>>) -> Option<Tensor<'g>> {
         let ([width, inner, ..], tokens) =
             (self.0[0].shape(), Some(input.shape()[1]).filter(|&tokens| tokens <= MOST_TOKENS)?);
-        [input, routed, residual].into_iter().for_each(|tensor| expect(tensor, Type::F32, width * tokens));
+        [input, routed].into_iter().chain(residual).for_each(|tensor| expect(tensor, Type::F32, width * tokens));
         let [gate, up, down, weigher] = self.0.map(|weights| matrix(weights, input));
         let (graph, [outer, middle, count]) = (input.graph(), [width, inner, tokens].map(|size| size as i32));
         // SAFETY: the sizes are those of the tensors.
@@ -99,8 +99,11 @@ impl<'a> SharedExpert<'a> {
                     };
                     PRODUCTS.launch(stream, launch(c"expert_up", inner / 2 + 1, width, tokens), argument)
                 });
-            graph.kernel(Type::F32, &[width, tokens], &[activations, routed, residual], move |node, stream| {
-                let [input, routed, residual] = [0, 1, 2].map(|index| at::<f32>(node.source(index)).cast_const());
+            let (sources, adds) =
+                (Vec::from_iter([activations, routed].into_iter().chain(residual)), residual.is_some());
+            graph.kernel(Type::F32, &[width, tokens], &sources, move |node, stream| {
+                let [input, routed] = [0, 1].map(|index| at::<f32>(node.source(index)).cast_const());
+                let residual = if adds { at::<f32>(node.source(2)).cast_const() } else { std::ptr::null() };
                 let argument = arguments::ExpertDown {
                     down,
                     input,

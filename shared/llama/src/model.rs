@@ -5,42 +5,18 @@ use std::path::Path;
 use std::ptr::{NonNull, null, null_mut};
 
 use sublet_domain::{Bytes, TokenCount};
-use sublet_ggml::c_path;
+use sublet_ggml::{Architecture, Gguf, c_path};
 use sublet_llama_sys as sys;
 use sublet_vram::Device;
 
 use crate::{Backend, Error, LoadMode, ModelSettings, Result};
 
-/// The architectures that Sublet runs on a graph of its own.
-const OWN_ARCHITECTURES: [&CStr; 2] = [c"qwen35", c"qwen35moe"];
-
-/// The header of a GGUF file.
-struct Header(NonNull<sys::gguf_context>);
-
-impl Header {
-    /// None if the file cannot be read. Loading it then says why.
-    fn read(path: &Path) -> Result<Option<Self>> {
-        let params = sys::gguf_init_params { no_alloc: true, ctx: null_mut() };
-        // SAFETY: the path is terminated.
-        Ok(NonNull::new(unsafe { sys::gguf_init_from_file(c_path(path)?.as_ptr(), params) }).map(Self))
-    }
-
-    fn architecture(&self) -> &CStr {
-        let header = self.0.as_ptr();
-        // SAFETY: the key is read only if it is there and a string, which lives as long as the header.
-        unsafe {
-            let key = sys::gguf_find_key(header, c"general.architecture".as_ptr());
-            let is_text = key >= 0 && sys::gguf_get_kv_type(header, key) == sys::GGUF_TYPE_STRING;
-            if is_text { CStr::from_ptr(sys::gguf_get_val_str(header, key)) } else { c"" }
-        }
-    }
-}
-
-impl Drop for Header {
-    fn drop(&mut self) {
-        // SAFETY: it is ours alone.
-        unsafe { sys::gguf_free(self.0.as_ptr()) }
-    }
+/// Fails with one line for a file that llama.cpp would abort on, or refuse without naming the cause.
+fn header(path: &Path) -> Result<(Gguf, Option<Architecture>)> {
+    let step = || format!("cannot load the model {}", path.display());
+    let header = Gguf::open_part(path).map_err(|error| Error::new(step(), error.cause))?;
+    let architecture = Architecture::of(&header);
+    Ok((header, architecture))
 }
 
 /// A loaded model.
@@ -76,8 +52,7 @@ impl Model {
         unsafe extern "C" fn no_values(_: *mut sys::ggml_tensor, _: *mut c_void) {}
 
         let path = path.as_ref();
-        let header = Header::read(path)?.filter(|header| OWN_ARCHITECTURES.contains(&header.architecture()));
-        let Some(header) = header else {
+        let (header, Some(_)) = header(path)? else {
             return Self::unloaded(
                 backend,
                 &ModelSettings { path: path.into(), gpu_layers: Some(0), ..Default::default() },
@@ -91,7 +66,7 @@ impl Model {
             // Without a file, llama.cpp aborts on a tensor that it would skip, such as those of an unwanted MTP head.
             let (devices, no_alloc, load_mtp) = (no_devices.as_mut_ptr(), true, true);
             let params = sys::llama_model_params { devices, no_alloc, load_mtp, ..defaults };
-            sys::llama_model_init_from_user(header.0.as_ptr(), Some(no_values), null_mut(), params)
+            sys::llama_model_init_from_user(header.as_ptr(), Some(no_values), null_mut(), params)
         };
         let raw = NonNull::new(raw).ok_or_else(|| Error::shim(format!("cannot load the model {}", path.display())))?;
         Ok(Self { raw, backend, adapters: Vec::new(), _host_tensors: Default::default() })
@@ -99,7 +74,12 @@ impl Model {
 
     fn open(backend: Backend, settings: &ModelSettings, with_weights: bool) -> Result<Self> {
         let step = format!("cannot load the model {}", settings.path.display());
-        std::fs::File::open(&settings.path).map_err(|cause| Error::new(&step, cause))?;
+        if header(&settings.path)?.1 == Some(Architecture::Qwen4) {
+            return Err(Error::new(step, "qwen4exp runs only on Sublet's own runner, and drafts only as an MTP head"));
+        }
+        if !settings.shards.is_empty() {
+            return Err(Error::new(step, "only Sublet's own runner reads the files of --ple"));
+        }
         let path = c_path(&settings.path)?;
         let patterns = settings.host_tensors.iter().map(|pattern| CString::new(pattern.as_str()));
         let patterns =

@@ -22,7 +22,7 @@ pub(crate) struct AdapterFile {
 impl AdapterFile {
     pub fn open(path: &Path, architecture: &str) -> Result<Self> {
         let mut adapter = Self { path: path.into(), pairs: BTreeMap::new() };
-        let file = Gguf::open(path).map_err(|error| adapter.refusal(error.cause))?;
+        let file = Gguf::open_part(path).map_err(|error| adapter.refusal(error.cause))?;
         for (key, wanted) in
             [("general.type", "adapter"), ("general.architecture", architecture), ("adapter.type", "lora")]
         {

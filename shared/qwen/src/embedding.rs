@@ -1,22 +1,34 @@
 //! Looks tokens up in the embedding table, which stays in host memory.
 
-use sublet_ggml::Row;
+use sublet_ggml::{Result, Row};
 
 use crate::reader::Linear;
 
 /// Below this many rows for each, threads cost more than they save.
 const ROWS_PER_THREAD: usize = 128;
 
-/// Fills `embeddings` with a row for each of `rows`, whose tokens and widths have been checked.
-pub(crate) fn embed(table: &Linear, scales: &[f32], rows: &[Row<'_>], threads: usize, embeddings: &mut [f32]) {
-    let (width, share) = (table.weights.shape()[0], rows.len().div_ceil(threads.max(1)).max(ROWS_PER_THREAD));
-    let mut shares = rows.chunks(share).zip(embeddings.chunks_mut(share * width));
+/// Has threads fill `values`, which has equally many for each of `rows`.
+pub(crate) fn in_shares<T: Sync>(
+    rows: &[T],
+    threads: usize,
+    values: &mut [f32],
+    fill: impl Fn(&[T], &mut [f32]) -> Result<()> + Sync,
+) -> Result<()> {
+    let (width, share) = (values.len() / rows.len(), rows.len().div_ceil(threads.max(1)).max(ROWS_PER_THREAD));
+    let (mut shares, fill) = (rows.chunks(share).zip(values.chunks_mut(share * width)), &fill);
     let own = shares.next();
     std::thread::scope(|scope| {
-        for (rows, embeddings) in shares {
-            scope.spawn(move || look_up(table, scales, rows, embeddings));
-        }
-        own.into_iter().for_each(|(rows, embeddings)| look_up(table, scales, rows, embeddings));
+        let others: Vec<_> = shares.map(|(rows, values)| scope.spawn(move || fill(rows, values))).collect();
+        own.into_iter().try_for_each(|(rows, values)| fill(rows, values))?;
+        others.into_iter().try_for_each(|thread| thread.join().expect("a look-up does not panic"))
+    })
+}
+
+/// Fills `embeddings` with a row for each of `rows`, whose tokens and widths have been checked.
+pub(crate) fn embed(table: &Linear, scales: &[f32], rows: &[Row<'_>], threads: usize, embeddings: &mut [f32]) {
+    let _ = in_shares(rows, threads, embeddings, |rows, embeddings| {
+        look_up(table, scales, rows, embeddings);
+        Ok(())
     });
 }
 

@@ -4,19 +4,10 @@ use std::cell::RefCell;
 
 use sublet_ggml::{Computer, Graph, Handle, Program, Result, Tensor, Type};
 
-use crate::cache::{Cells, PAGE};
+use crate::cache::{Cache, Cells};
+use crate::sequence::{Sequence, parts, table};
 use crate::shape::Shape;
-
-/// One sequence of a pass.
-pub(crate) struct Sequence<'a> {
-    /// The cell of its first row.
-    pub start: usize,
-    pub pages: &'a [u32],
-    /// The row of states that it starts from.
-    pub from: usize,
-    /// The row for its state after the last token. Those after earlier tokens follow.
-    pub to: usize,
-}
+use crate::sizes::PAGE;
 
 /// How far apart the cells and the pages of some layers are.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,7 +45,7 @@ pub(crate) struct Inputs<'g> {
     pub to: Tensor<'g>,
     /// The same rows in the order of the tokens, `[snapshots * sequences]`.
     pub to_in_order: Tensor<'g>,
-    /// `[1 + most pages, sequences]`: each sequence's start, and then its pages.
+    /// `[1 + most pages, sequences]`: each sequence's start, and then its pages' frames.
     pub table: Tensor<'g>,
     all: Tensor<'g>,
     shape: &'g Shape,
@@ -63,7 +54,7 @@ pub(crate) struct Inputs<'g> {
     masks: RefCell<Vec<(Tensor<'g>, Tensor<'g>)>>,
 }
 
-/// Where plain attention finds one layer's cells, in `unit`s from that layer's start in the first page.
+/// Where plain attention, which has no far frames, finds one layer's cells, in `unit`s from that layer's start in the first page.
 pub(crate) struct CellIndices<'g> {
     pub unit: usize,
     /// `[rows]`: those that the pass writes.
@@ -78,15 +69,6 @@ pub(crate) struct Feed {
     table_stride: usize,
     indices: Vec<(Spacing, Handle)>,
     ramps: Vec<Handle>,
-}
-
-/// Hands out consecutive parts of a tensor of integers.
-fn parts<'g>(whole: Tensor<'g>) -> impl FnMut(usize, usize) -> Tensor<'g> {
-    let mut taken = 0;
-    move |length, count| {
-        taken += length * count;
-        whole.view(&[length, count], &[Type::I32.bytes(length)], Type::I32.bytes(taken - length * count))
-    }
 }
 
 /// The words of one copy of a ramp: a row of halves, zero and then minus infinity, of which each row of a causal mask is
@@ -158,29 +140,24 @@ fn fill(to: &mut [i32], values: impl Iterator<Item = i32>) {
 }
 
 impl Feed {
-    /// `places` has each row's place in time, height and width.
+    /// The pages that the sequences write must be open for that.
     pub fn write(
         &self,
         computer: &mut Computer,
         program: &Program,
         shape: &Shape,
         sequences: &[Sequence<'_>],
-        places: &[[i32; 3]],
+        cache: &Cache,
     ) -> Result<()> {
         let (tokens, snapshots) = (shape.tokens, shape.snapshots());
+        let marks = || sequences.iter().flat_map(|sequence| &sequence.marks[sequence.trail..]);
         let mut all: Vec<_> =
-            [0, 1, 2, 0].into_iter().flat_map(|axis| places.iter().map(move |place| place[axis])).collect();
+            [0, 1, 2, 0].into_iter().flat_map(|axis| marks().map(move |mark| mark.place[axis])).collect();
         all.extend(sequences.iter().map(|sequence| sequence.from as i32));
         all.extend((0..snapshots).flat_map(|back| sequences.iter().map(move |sequence| (sequence.to + back) as i32)));
         all.extend(sequences.iter().flat_map(|sequence| (0..snapshots).rev().map(|back| (sequence.to + back) as i32)));
-        let table = all.len();
-        for (index, sequence) in sequences.iter().enumerate() {
-            all.resize(table + index * self.table_stride, 0);
-            all.push(sequence.start as i32);
-            all.extend(
-                sequence.pages[..(sequence.start + tokens).div_ceil(PAGE)].iter().map(|&page| page.cast_signed()),
-            );
-        }
+        let frames: Vec<_> = sequences.iter().map(|sequence| cache.frames(sequence.pages)).collect();
+        all.extend(table(self.table_stride, sequences.iter().zip(&frames).map(|(it, frames)| (it.start, &frames[..]))));
         computer.write(program, self.all, all.len(), |to| to.copy_from_slice(&all))?;
 
         for &(spacing, input) in &self.indices {

@@ -1,11 +1,13 @@
 //! A model, from its files.
 
 use sublet_domain::Bytes;
-use sublet_ggml::{Backend, Error, Gguf, Loader, Loading, ModelSettings, Result, Source};
+use sublet_ggml::{Architecture, Backend, Error, Gguf, Loader, Loading, ModelSettings, NGRAM_TABLE, Result, Source};
 
 use crate::adapters::AdapterFile;
+use crate::header::Header;
+use crate::ngrams::NgramTable;
 use crate::reader::{Read, Reader, Refusal};
-use crate::sizes::{Header, Sizes};
+use crate::sizes::Sizes;
 use crate::weights::{Head, Layer, Trunk};
 
 /// What came of opening a file.
@@ -24,6 +26,7 @@ pub struct Model {
     pub(crate) sizes: Sizes,
     pub(crate) trunk: Trunk,
     pub(crate) head: Option<Head>,
+    pub(crate) ngrams: Option<NgramTable>,
     pub(crate) adapters: usize,
     /// What the weights take of the device.
     pub(crate) on_device: Bytes,
@@ -54,6 +57,9 @@ impl Model {
         let read = |header| Self::read(backend, &file, &header, settings, head_file, loading);
         match header.map_err(Refusal::Declined).and_then(read) {
             Ok(model) => Ok(Opened::Own(Box::new(model))),
+            Err(Refusal::Declined(reason)) if Architecture::of(&file) == Some(Architecture::Qwen4) => {
+                Err(refusal(settings, reason))
+            }
             Err(Refusal::Declined(reason)) => Ok(Opened::Declined(reason)),
             Err(Refusal::Failed(error)) => Err(error),
         }
@@ -68,10 +74,11 @@ impl Model {
         loading: Loading,
     ) -> Read<Self> {
         let (sizes, layers) = (header.sizes, header.recurrent.len());
-        let adapters = settings.adapters.iter().map(|path| AdapterFile::open(path, &header.architecture));
+        let adapters = settings.adapters.iter().map(|path| AdapterFile::open(path, header.architecture.name()));
         let (adapters, mut loader) = (adapters.collect::<Result<Vec<_>>>()?, Loader::new(backend, settings.load_mode));
         let mut reader = Reader::new(file, layers + header.head_blocks, settings, &adapters, &mut loader)?;
-        let trunk = Trunk::read(&mut reader, &sizes, &header.recurrent)?;
+        let trunk = Trunk::read(&mut reader, header)?;
+        let ngrams = header.ngrams.as_ref().map(|sizes| reader.ngram_table(sizes)).transpose()?;
         reader.finish(layers)?;
 
         // No adapter applies to the head: it only guesses.
@@ -94,6 +101,7 @@ impl Model {
             sizes,
             trunk,
             head,
+            ngrams,
             adapters: adapters.len(),
             on_device: loader.finish(loading)?,
             took_head_file,
@@ -122,7 +130,7 @@ impl Model {
         self.took_head_file
     }
 
-    /// The width of a hidden state, and of an image's row.
+    /// The width of a final state, and of an image's row.
     pub fn width(&self) -> usize {
         self.sizes.width
     }
@@ -143,10 +151,21 @@ impl Model {
     }
 }
 
+fn refusal(settings: &ModelSettings, cause: String) -> Error {
+    Error::new(format!("cannot load the model {}", settings.path.display()), cause)
+}
+
 fn open_file(settings: &ModelSettings) -> Result<Gguf> {
-    Gguf::open(&settings.path).map_err(|error| {
+    let file = Gguf::open(&settings.path, &settings.shards).map_err(|error| {
         let is_first_part = error.step.ends_with(&*settings.path.to_string_lossy());
-        let cause = if is_first_part { error.cause } else { error.to_string() };
-        Error::new(format!("cannot load the model {}", settings.path.display()), cause)
-    })
+        refusal(settings, if is_first_part { error.cause } else { error.to_string() })
+    })?;
+    let Some(part) = file.missing_part() else { return Ok(file) };
+    let lacks_table = file.has("qwen4exp.ple.layers") && !file.tensors().contains_key(NGRAM_TABLE);
+    let table = if lacks_table {
+        format!(", and with it the n-gram table, {NGRAM_TABLE}; --ple may name another file for that")
+    } else {
+        String::new()
+    };
+    Err(refusal(settings, format!("its part {} is missing{table}", part.display())))
 }

@@ -4,11 +4,12 @@ use sublet_domain::Bytes;
 use sublet_ggml::{CacheTypes, Computer, Error, Graph, Handle, Place, Result, Type};
 use sublet_kernels::{Forms, PagedAttention};
 
-use crate::cache::{Backing, Cache, Capacity, Keeps, PAGE, cell_bytes};
-use crate::feed::Feed;
-use crate::ops::{Ops, Setting};
+use crate::cache::{Backing, Cache, Capacity, Keeps, cell_bytes};
+use crate::ops::attention::GATHERED_TOKENS;
+use crate::ops::{Feeds, Ops, Setting};
 use crate::shape::{Output, Shape};
-use crate::weights::Mixer;
+use crate::sizes::{PAGE, Sizes};
+use crate::weights::{Layer, Mixer};
 use crate::{Model, forward};
 
 /// A runner's sizes and formats.
@@ -16,6 +17,8 @@ use crate::{Model, forward};
 pub struct Settings {
     /// The pages that all conversations share.
     pub pages: usize,
+    /// How many of them lie in pinned host memory. See [`Model::far_page_bytes`].
+    pub far_pages: usize,
     /// The conversations that have a recurrent state on the device.
     pub slots: usize,
     /// The most rows of a pass.
@@ -45,11 +48,11 @@ pub struct Settings {
 pub struct Needs {
     /// The weights, with the head's and the adapters'.
     pub weights: Bytes,
-    /// The pages.
+    /// The pages on the device.
     pub pool: Bytes,
     /// The part of that which is the head's.
     pub head_share: Bytes,
-    /// The recurrent states.
+    /// The recurrent states, and the indexers' keys.
     pub states: Bytes,
     /// The largest graph's scratch.
     pub scratch: Bytes,
@@ -58,7 +61,7 @@ pub struct Needs {
 /// Where a graph takes its inputs and leaves its results.
 pub(crate) struct Ports {
     pub embeddings: Handle,
-    pub feed: Feed,
+    pub feeds: Feeds,
     pub states: Option<Handle>,
     pub logits: Option<LogitPorts>,
 }
@@ -77,6 +80,16 @@ impl Settings {
         self.draft_depth + 1
     }
 
+    /// The indexer's reach for a pass that ends at a cell. Rounds are recorded, so theirs serves any length.
+    pub(crate) fn reach(&self, sizes: &Sizes, output: Output, end: usize) -> usize {
+        const LEAST: usize = 512;
+        match sizes.indexer {
+            None => 0,
+            Some(_) if output == Output::Every => self.pages,
+            Some(_) => end.div_ceil(PAGE).next_power_of_two().max(LEAST).min(self.pages),
+        }
+    }
+
     pub(crate) fn setting<'a>(&'a self, model: &'a Model, cache: &'a Cache) -> Setting<'a> {
         Setting { sizes: &model.sizes, forms: &self.forms, cache, flash_attention: self.flash_attention != Some(false) }
     }
@@ -91,48 +104,68 @@ impl Model {
         {
             return Err(Error::new("cannot make the model's cache", "quantized values need flash attention"));
         }
-        let layers = self.layers(settings.head).map(|layer| match layer.mixer {
-            Mixer::DeltaNet(_) => (layer.place, Keeps::State),
-            Mixer::Attention(_) if layer.index < self.trunk.layers.len() => (layer.place, Keeps::Cells(settings.cache)),
-            Mixer::Attention(_) => (layer.place, Keeps::Cells(settings.head_cache)),
-        });
-        let state_rows = settings.slots * settings.rows_per_slot();
-        // While it drafts, the head keeps its own guess at a hidden state for each slot.
-        let hidden_rows = head.map(|head| (head.layer.place, state_rows + settings.slots));
-        Cache::new(
-            self.backend,
-            &self.sizes,
-            &layers.collect::<Vec<_>>(),
-            Capacity { pages: settings.pages, state_rows, hidden_rows },
-            backing,
-        )
+        let written_at_once = settings.max_rows.div_ceil(PAGE) + 2 * settings.slots;
+        if settings.far_pages > 0
+            && (settings.far_pages + written_at_once > settings.pages || self.far_page_bytes(settings).is_none())
+        {
+            return Err(Error::new("cannot make the model's cache", "so many of its pages cannot lie in host memory"));
+        }
+        let keeps = |layer: &Layer| {
+            let (place, is_head) = (layer.place, layer.index == self.trunk.layers.len());
+            let ngrams = layer.ngrams.as_ref().map_or(0, |ngrams| ngrams.kept() * self.sizes.residual());
+            let (cells, state) = match layer.mixer {
+                Mixer::DeltaNet(_) => (None, self.sizes.delta.state() + ngrams),
+                Mixer::Attention(_) => (types[usize::from(is_head)], self.sizes.indexer.map_or(0, |it| it.window())),
+            };
+            Keeps { place, cells, state, is_head }
+        };
+        let ngram = self.ngrams.as_ref().map_or(1, |table| table.sizes.multipliers.len());
+        let capacity = Capacity {
+            pages: settings.pages,
+            far_pages: settings.far_pages,
+            state_rows: settings.slots * settings.rows_per_slot(),
+            // While it drafts, the head keeps its own guess at a hidden state for each slot.
+            guess_rows: settings.slots,
+            trail: self.sizes.indexer.map_or(1, |indexer| indexer.pool).max(ngram) - 1,
+        };
+        Cache::new(self.backend, &self.sizes, &Vec::from_iter(self.layers(settings.head).map(keeps)), capacity, backing)
+    }
+
+    /// No graph of this shape has more tensors.
+    pub(crate) fn most_tensors(&self, shape: &Shape, layers: usize, attending: usize) -> usize {
+        // An adapter adds four nodes to each of a layer's matrices, and plain forms have some for each part of a pass.
+        let per_layer =
+            160 + 96 * self.adapters + 2 * self.sizes.experts_used + 24 * shape.sequences + 8 * shape.snapshots();
+        let Some(indexer) = self.sizes.indexer else { return layers * per_layer };
+        let runs = shape.spans.len() * shape.tokens.div_ceil(GATHERED_TOKENS);
+        let indexing = 64 + 2 * indexer.pool + (64 + 2 * indexer.heads) * runs + 8 * shape.sequences.pow(2);
+        let ngrams = self.ngrams.as_ref().map_or(0, |table| 64 + 4 * table.sizes.taps);
+        layers * (per_layer + 64) + attending * indexing + ngrams
     }
 
     pub(crate) fn graph(&self, setting: Setting<'_>, shape: &Shape) -> (Graph, Ports) {
-        // An adapter adds four nodes to each of a layer's dozen matrices, and plain forms have some for each part of a pass.
-        let per_layer =
-            160 + 64 * self.adapters + 2 * self.sizes.experts_used + 24 * shape.sequences + 8 * shape.snapshots();
-        let graph = Graph::new(self.backend, (self.trunk.layers.len() + 2) * per_layer);
+        let tensors = self.most_tensors(shape, self.trunk.layers.len() + 2, setting.cache.attending().count());
+        let graph = Graph::new(self.backend, tensors);
         let (ops, embeddings) =
             (Ops::new(&graph, setting, shape), graph.input(Type::F32, &[self.sizes.width, shape.rows()]));
-        let (hidden, output) = match self.head.as_ref().filter(|_| setting.cache.hidden.is_some()) {
+        let (hidden, exit, output) = match self.head.as_ref().filter(|_| setting.cache.hidden.is_some()) {
             Some(head) if shape.is_draft => {
                 let hidden = forward::head(&ops, head, embeddings, ops.kept_hidden());
                 ops.keep_hidden(hidden);
-                (hidden, &head.output)
+                (hidden, &head.exit, &head.output)
             }
             Some(head) => {
                 let hidden = forward::trunk(&ops, &self.trunk, embeddings);
                 forward::head_cache(&ops, head, embeddings, ops.hidden_before(hidden.schedule()));
                 ops.keep_hidden(hidden);
-                (hidden, &self.trunk.output)
+                (hidden, &self.trunk.exit, &self.trunk.output)
             }
             None if shape.output == Output::Nothing => {
                 forward::trunk_cache(&ops, &self.trunk, embeddings);
-                let ports = Ports { embeddings: embeddings.handle(), feed: ops.finish(), states: None, logits: None };
+                let ports = Ports { embeddings: embeddings.handle(), feeds: ops.finish(), states: None, logits: None };
                 return (graph, ports);
             }
-            None => (forward::trunk(&ops, &self.trunk, embeddings), &self.trunk.output),
+            None => (forward::trunk(&ops, &self.trunk, embeddings), &self.trunk.exit, &self.trunk.output),
         };
         let read = match shape.output {
             Output::Every => Some(hidden),
@@ -140,19 +173,26 @@ impl Model {
             Output::Nothing | Output::Embeddings => None,
         };
         let logits = read.map(|hidden| {
-            let logits = ops.linear(output, hidden);
+            let logits = ops.linear(output, ops.final_state(exit, hidden));
             let shortlist = ops.shortlist(logits, output.weights.backend().is_gpu());
             LogitPorts { all: logits.output(), order: shortlist.order.output(), kept: shortlist.kept.output() }
         });
-        let states = (shape.output == Output::Embeddings).then(|| hidden.output());
-        let ports = Ports { embeddings: embeddings.handle(), feed: ops.finish(), states, logits };
+        let states = (shape.output == Output::Embeddings).then(|| ops.final_state(exit, hidden).output());
+        let ports = Ports { embeddings: embeddings.handle(), feeds: ops.finish(), states, logits };
         (graph, ports)
+    }
+
+    /// What a page takes of host memory, if pages can lie there: only the kernels of sparse attention read so few cells.
+    pub fn far_page_bytes(&self, settings: &Settings) -> Option<Bytes> {
+        let cache = self.cache(&Settings { pages: 1, far_pages: 0, ..settings.clone() }, &Backing::Pretended).ok()?;
+        let is_sparse = self.sizes.indexer.is_some() && !settings.setting(self, &cache).has_plain_attention();
+        cache.device_pool().filter(|_| is_sparse).map(|pool| Bytes::of(pool.strides()[1]))
     }
 
     /// What a runner with these settings would take. It allocates nothing.
     pub fn measure(&self, settings: &Settings) -> Result<Needs> {
         let (cache, computer) = (self.cache(settings, &Backing::Pretended)?, Computer::new(self.backend)?);
-        let (setting, span) = (settings.setting(self, &cache), Shape::span(settings.pages * PAGE));
+        let (setting, span) = (settings.setting(self, &cache), self.sizes.span(settings.pages * PAGE));
         let round = (Output::Every, settings.slots, settings.rows_per_slot());
         let mut passes = vec![(Output::Last, 1, settings.max_rows), round];
         passes.extend(settings.embeddings.then_some((Output::Embeddings, 1, settings.max_rows)));
@@ -165,13 +205,18 @@ impl Model {
                 sequences,
                 tokens,
                 spans,
+                reach: settings.reach(&self.sizes, output, settings.pages * PAGE),
                 shortlist: usize::MAX / 2,
                 scales: vec![1.0; self.adapters],
             };
             scratch = scratch.max(computer.measure(self.graph(setting, &shape).0)?);
         }
         // How many ways attention's kernels split a pass jumps with its length, so a shorter one may take more.
-        let splits = Bytes::of(if setting.has_attention_kernel() { PagedAttention::MOST_PART_BYTES } else { 0 });
+        let splits = Bytes::of(if setting.has_attention_kernel() && self.sizes.indexer.is_none() {
+            PagedAttention::MOST_PART_BYTES
+        } else {
+            0
+        });
         let head = self
             .head
             .as_ref()
@@ -179,9 +224,9 @@ impl Model {
         Ok(Needs {
             weights: self.on_device,
             pool: cache.pool_bytes,
-            head_share: Bytes::of(
-                head.map_or(0, |_| settings.pages * PAGE * cell_bytes(&self.sizes, settings.head_cache)),
-            ),
+            head_share: Bytes::of(head.map_or(0, |_| {
+                (settings.pages - settings.far_pages) * PAGE * cell_bytes(&self.sizes, settings.head_cache)
+            })),
             states: cache.other_bytes,
             scratch: scratch + splits + self.layout_slack(settings.max_rows, scratch),
         })
@@ -191,7 +236,7 @@ impl Model {
     /// context is a few large tensors, which leave few.
     fn layout_slack(&self, rows: usize, scratch: Bytes) -> Bytes {
         const HOLES_PER_ELEMENT: usize = 32;
-        Bytes::of((scratch.get() / 4).min(rows * self.sizes.width * HOLES_PER_ELEMENT + scratch.get() / 16))
+        Bytes::of((scratch.get() / 4).min(rows * self.sizes.residual() * HOLES_PER_ELEMENT + scratch.get() / 16))
             + Bytes::mib(1)
     }
 }

@@ -4,13 +4,15 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use regress::Regex;
-use sublet_ggml::{Error, Gguf, Loader, ModelSettings, Place, Source, Stored, Type, Use};
+use sublet_ggml::{Error, Gguf, Loader, ModelSettings, NGRAM_TABLE, Place, Source, Stored, Type, Use};
 
 use crate::adapters::{AdapterFile, Pair};
+use crate::ngrams::NgramTable;
+use crate::sizes::{NgramSizes, Sizes};
 
 /// Why a file was not read.
 pub(crate) enum Refusal {
-    /// It is for the stock runner, which may know what this one does not.
+    /// This runner does not take it. The stock runner may know what this one does not.
     Declined(String),
     Failed(Error),
 }
@@ -117,15 +119,51 @@ impl<'a> Reader<'a> {
         Ok(source.clone())
     }
 
-    /// A small tensor in 32-bit floats, such as a norm's.
-    pub fn floats(&mut self, name: &str, shape: &[usize]) -> Read<Stored> {
+    /// A small tensor in one of `kinds`, which the file has in `shape`, as `seen`.
+    fn small(&mut self, name: &str, [shape, seen]: [&[usize]; 2], kinds: &[Type]) -> Read<Stored> {
         let name = self.full_name(name);
-        let source = self.source(&name, shape)?;
-        if source.kind != Type::F32 {
+        let mut source = self.source(&name, shape)?;
+        if !kinds.contains(&source.kind) {
             return Err(Refusal::Declined(format!("{name} is in {}", source.kind)));
         }
+        source.shape = padded(seen);
         let place = self.place_of(&name);
         Ok(self.loader.add(&source, place, Use::Other))
+    }
+
+    /// A small tensor in 32-bit floats, such as a norm's.
+    pub fn floats(&mut self, name: &str, shape: &[usize]) -> Read<Stored> {
+        self.small(name, [shape; 2], &[Type::F32])
+    }
+
+    pub fn floats_or_halves(&mut self, name: &str, shape: &[usize]) -> Read<Stored> {
+        self.small(name, [shape; 2], &[Type::F32, Type::F16, Type::BF16])
+    }
+
+    /// A norm's weights for the whole residual, as `[width, streams]`.
+    pub fn norm_of_streams(&mut self, name: &str, sizes: &Sizes) -> Read<Stored> {
+        self.small(name, [&[sizes.residual()], &[sizes.width, sizes.streams]], &[Type::F32])
+    }
+
+    /// The n-gram table, which is not loaded.
+    pub fn ngram_table(&mut self, sizes: &NgramSizes) -> Read<NgramTable> {
+        const SCALE: &str = "per_layer_token_embd.scale";
+        let refusal = |what: String| Refusal::Declined(format!("its n-gram table, {NGRAM_TABLE}, {what}"));
+        let table = self.file.tensors().get(NGRAM_TABLE);
+        let table = table.ok_or_else(|| refusal("is missing; give the file that has it with --ple".into()))?;
+        let ([size, rows, ..], least) = (table.shape, sizes.rows.iter().map(|rows| rows.end).max().unwrap_or(0));
+        if size != sizes.row_size || rows < least {
+            return Err(refusal(format!(
+                "has {rows} rows of {size}, and the model needs {least} of {}",
+                sizes.row_size
+            )));
+        }
+        if let Some(adapter) = self.adapters.iter().find(|adapter| adapter.pairs.contains_key(NGRAM_TABLE)) {
+            return Err(adapter.refusal("it changes the n-gram table, which Sublet reads as it is").into());
+        }
+        self.known.insert(NGRAM_TABLE.into());
+        let scale = self.file.tensors().contains_key(SCALE).then(|| self.source(SCALE, &[1])).transpose()?;
+        Ok(NgramTable::open(sizes, table, scale.as_ref())?)
     }
 
     /// A matrix of `[inputs, outputs]`, or a stack of `[inputs, outputs, experts]`.

@@ -7,12 +7,15 @@ use sublet_ggml::{Computer, Error, HostCopy, Program, Result, Row, Runs, Scratch
 use sublet_vram::Arena;
 
 use crate::Model;
-use crate::cache::{Backing, Cache, PAGE, row_of};
+use crate::cache::{Backing, Cache, row_of};
 use crate::embedding::embed;
-use crate::feed::Sequence;
+use crate::ngrams::Content;
 use crate::outputs::{Buffers, Outputs};
 use crate::programs::{Ports, Settings};
+use crate::sequence::Sequence;
 use crate::shape::{Output, Shape};
+use crate::sizes::PAGE;
+use crate::trail::Mark;
 
 /// The programs that are kept, for rounds and for prefill. They share their scratch, so they cost only host memory.
 const KEPT_ROUNDS: usize = 48;
@@ -29,6 +32,8 @@ pub struct Part<'a> {
     pub rows: &'a [Row<'a>],
     /// The pages of all its cells, up to the last row's.
     pub pages: &'a [u32],
+    /// The tokens that its next pass is likely to read, with a negative one for an image's row.
+    pub next: &'a [Token],
 }
 
 /// What a pass is for.
@@ -76,7 +81,7 @@ pub struct Runner {
     stager: Stager,
     /// Holds the pages that a lease takes in.
     stash: Option<Stash>,
-    lent_pages: usize,
+    lent_frames: usize,
     slots: Vec<Slot>,
     has_plain_attention: bool,
     cache: Cache,
@@ -88,8 +93,12 @@ fn refusal(cause: &str) -> Error {
     Error::new("cannot run the model", cause)
 }
 
-fn size_of(spans: &[Span<'_>]) -> Bytes {
-    Bytes::of(spans.iter().map(|span| span.bytes.len()).sum())
+/// A sequence, as far as the caller has named it.
+struct Named<'a> {
+    start: usize,
+    pages: &'a [u32],
+    from: usize,
+    to: usize,
 }
 
 impl Runner {
@@ -97,17 +106,19 @@ impl Runner {
     pub fn new(model: Arc<Model>, settings: &Settings, arena: Arc<Arena>, pool_start: Bytes) -> Result<Self> {
         let (backend, lent) = (model.backend, arena.region().size.saturating_sub(pool_start));
         let cache = model.cache(settings, &Backing::Arena(Arc::clone(&arena), pool_start))?;
-        let lent_pages =
-            cache.device_pool().map_or(0, |pool| lent.get().div_ceil(pool.strides()[1]).min(settings.pages));
-        let stash = cache.device_pool().filter(|_| lent_pages > 0);
+        let lent_frames =
+            cache.device_pool().map_or(0, |pool| lent.get().div_ceil(pool.strides()[1]).min(pool.shape()[1]));
+        let stash = cache.device_pool().filter(|_| lent_frames > 0);
         Ok(Self {
             programs: Vec::new(),
             computer: Computer::new(backend)?,
             buffers: Buffers::new(backend),
             scratch: Scratch::within(backend, pool_start, arena),
             stager: Stager::new(backend)?,
-            stash: stash.map(|pool| Stash::new(pool.clone(), Bytes::of(lent_pages * pool.strides()[1]))).transpose()?,
-            lent_pages,
+            stash: stash
+                .map(|pool| Stash::new(pool.clone(), Bytes::of(lent_frames * pool.strides()[1])))
+                .transpose()?,
+            lent_frames,
             slots: vec![Slot::default(); settings.slots],
             has_plain_attention: settings.setting(&model, &cache).has_plain_attention(),
             cache,
@@ -147,11 +158,11 @@ impl Runner {
             if start == 0 {
                 self.cache.state_row(from).into_iter().for_each(|span| span.tensor.zero(span.bytes));
             }
-            sequences.push(Sequence { start, pages, from, to: self.first_row(slot) });
+            sequences.push(Named { start, pages, from, to: self.first_row(slot) });
             self.slots[slot] = Slot { snapshots: if wanted.output == Output::Every { tokens } else { 1 }, back: 0 };
         }
         let rows: Vec<_> = parts.iter().flat_map(|part| part.rows).copied().collect();
-        self.pass(false, &sequences, &rows, wanted)
+        self.pass(false, &sequences, &rows, parts[0].next, wanted)
     }
 
     /// After a pass with [`Output::Every`]: only the slot's first `rows` count.
@@ -171,7 +182,7 @@ impl Runner {
         for step in (0..depth).filter(|_| !drafts.is_empty()) {
             let sequences = drafts.iter().map(|&Draft { slot, start, pages, .. }| {
                 let guessed = self.first_row(self.slots.len()) + slot;
-                Sequence {
+                Named {
                     start: start + step,
                     pages,
                     from: if step == 0 { self.current_row(slot) } else { guessed },
@@ -184,7 +195,7 @@ impl Runner {
             };
             let rows: Vec<_> = drafts.iter().zip(&guesses).map(row).collect();
             let outputs =
-                self.pass(true, &sequences, &rows, Wanted { output: Output::Every, shortlist: 1, scales: &[] })?;
+                self.pass(true, &sequences, &rows, &[], Wanted { output: Output::Every, shortlist: 1, scales: &[] })?;
             guesses.iter_mut().enumerate().for_each(|(index, guesses)| guesses.push(outputs.best(index)));
         }
         Ok(guesses)
@@ -193,28 +204,24 @@ impl Runner {
     fn pass(
         &mut self,
         is_draft: bool,
-        sequences: &[Sequence<'_>],
+        named: &[Named<'_>],
         rows: &[Row<'_>],
+        next: &[Token],
         wanted: Wanted<'_>,
     ) -> Result<Outputs<'_>> {
-        let (sizes, tokens) = (&self.model.sizes, rows.len() / sequences.len());
-        let has_room = |sequence: &Sequence<'_>| {
-            let used = sequence.pages.get(..(sequence.start + tokens).div_ceil(PAGE));
-            used.is_some_and(|used| {
-                used.len() <= self.cache.pages && used.iter().all(|&page| (page as usize) < self.cache.pages)
-            })
+        let (sizes, tokens) = (&self.model.sizes, rows.len() / named.len());
+        let is_readable = |row: &Row<'_>| match *row {
+            Row::Token(token, _) => (0..sizes.vocabulary as i32).contains(&token.0),
+            Row::Embedding(values, _) => values.len() == sizes.width,
         };
-        let place = |row: &Row<'_>| match *row {
-            Row::Token(token, position) => (0..sizes.vocabulary as i32).contains(&token.0).then_some([position.0; 3]),
-            Row::Embedding(values, place) => (values.len() == sizes.width).then_some(place.map(|position| position.0)),
-        };
-        let places: Option<Vec<_>> = rows.iter().map(place).collect();
-        let places = places.ok_or_else(|| refusal("a token is unknown, or a row is not as wide as the model"))?;
-        if !sequences.iter().all(has_room) {
-            return Err(refusal("a conversation lacks pages"));
+        if !rows.iter().all(is_readable) {
+            return Err(refusal("a token is unknown, or a row is not as wide as the model"));
         }
+        let sequences = named.iter().zip(rows.chunks(tokens)).map(|(named, rows)| self.sequence(named, rows));
+        let sequences = sequences.collect::<Option<Vec<_>>>().ok_or_else(|| refusal("a conversation lacks pages"))?;
+        let ngram_rows = self.ask_for_ngrams(&sequences, next);
         let spans =
-            sequences.iter().filter(|_| self.has_plain_attention).map(|sequence| Shape::span(sequence.start + tokens));
+            sequences.iter().filter(|_| self.has_plain_attention).map(|sequence| sizes.span(sequence.cells().end));
         let (Wanted { output, shortlist, scales }, width) = (wanted, sizes.width);
         self.make_current(Shape {
             is_draft,
@@ -222,18 +229,52 @@ impl Runner {
             sequences: sequences.len(),
             tokens,
             spans: spans.collect(),
+            reach: self.settings.reach(sizes, output, sequences[0].cells().end),
             shortlist,
             scales: scales.into(),
         })?;
 
         let (shape, program, ports) = self.programs.last_mut().expect("one was made current");
         let threads = if output == Output::Every { self.settings.threads } else { self.settings.prompt_threads };
-        let table = &self.model.trunk.embedding;
+        ports.feeds.write(&mut self.computer, program, shape, &sequences, &self.cache)?;
         self.computer.write(program, ports.embeddings, rows.len() * width, |to| {
-            embed(table, scales, rows, threads as usize, to)
+            embed(&self.model.trunk.embedding, scales, rows, threads as usize, to)
         })?;
-        ports.feed.write(&mut self.computer, program, shape, sequences, &places)?;
+        if let Some((input, table)) = ports.feeds.ngram_rows.zip(self.model.ngrams.as_ref()) {
+            let (count, mut read) = (program.node(input).elements(), Ok(()));
+            self.computer.write(program, input, count, |to| read = table.read(&ngram_rows, threads as usize, to))?;
+            read?;
+        }
+        for (trails, sequence) in self.cache.trails.iter().cycle().zip(&sequences) {
+            let marks = &sequence.marks;
+            (0..shape.snapshots()).for_each(|back| trails.write(sequence.to + back, &marks[..marks.len() - back]));
+        }
         self.buffers.run(&mut self.computer, program, ports, threads)
+    }
+
+    /// None unless it has pages for its rows.
+    fn sequence<'a>(&self, &Named { start, pages, from, to }: &Named<'a>, rows: &[Row<'_>]) -> Option<Sequence<'a>> {
+        let (pages, most) = (pages.get(..(start + rows.len()).div_ceil(PAGE))?, self.cache.pages);
+        let mut marks = self.cache.trails.as_ref().map_or_else(Vec::new, |trails| trails.read(from));
+        let trail = marks.len();
+        marks.extend(rows.iter().map(Mark::of));
+        let has_room = pages.len() <= most && pages.iter().all(|&page| (page as usize) < most);
+        has_room.then_some(Sequence { start, pages, from, to, marks, trail })
+    }
+
+    /// Has the disk fetch the sequences' rows of the n-gram table, and then those of the tokens that come `next`. A draft
+    /// reads no rows, but the model will, when it verifies the draft.
+    fn ask_for_ngrams(&self, sequences: &[Sequence<'_>], next: &[Token]) -> Vec<usize> {
+        let Some(table) = &self.model.ngrams else { return Vec::new() };
+        let rows: Vec<_> = sequences.iter().flat_map(|it| table.rows(&it.contents(), it.trail)).collect();
+        table.prefetch(rows.clone());
+        if !next.is_empty() {
+            let mut contents = sequences[0].contents();
+            let first = contents.len();
+            contents.extend(next.iter().map(|&token| if token.0 < 0 { Content::Image } else { Content::Token(token) }));
+            table.prefetch(table.rows(&contents, first));
+        }
+        rows
     }
 
     fn make_current(&mut self, shape: Shape) -> Result<()> {
@@ -275,31 +316,38 @@ impl Runner {
 
     /// Gives a page the cells that were saved of any.
     pub fn restore_page(&mut self, page: u32, copy: &HostCopy) {
-        copy.restore(&self.cache.page(page));
+        copy.restore(&self.cache.page_to_fill(page));
     }
 
     /// The size of a page's copy.
     pub fn page_bytes(&self) -> Bytes {
-        size_of(&self.cache.page(0))
+        Bytes::of(Span::total(&self.cache.page(0)))
     }
 
     /// The size of a state's copy.
     pub fn state_bytes(&self) -> Bytes {
-        size_of(&self.cache.state_row(0))
+        Bytes::of(Span::total(&self.cache.state_row(0)))
     }
 
-    /// How many of the first pages lie in the arena's shared part, wholly or partly. A lease overwrites them.
+    /// How many of the first pages may lie in the arena's shared part, wholly or partly. A lease overwrites them.
     pub fn lent_pages(&self) -> usize {
-        self.lent_pages
+        // Pages that change frames may be in any.
+        if self.lent_frames > 0 && self.cache.has_far_frames() { self.cache.pages } else { self.lent_frames }
     }
 
     /// Copies those of `pages` that a lease would overwrite to host memory.
     pub fn set_aside(&mut self, pages: &[u32]) -> Result<()> {
         let (Some(stash), Some(pool)) = (&mut self.stash, self.cache.device_pool()) else { return Ok(()) };
-        let mut lent: Vec<_> = pages.iter().map(|&page| page as usize).filter(|&page| page < self.lent_pages).collect();
+        let mut lent: Vec<_> = self
+            .cache
+            .frames(pages)
+            .into_iter()
+            .map(|frame| frame as usize)
+            .filter(|&frame| frame < self.lent_frames)
+            .collect();
         lent.sort_unstable();
         lent.dedup();
-        stash.take(lent.into_iter().map(|page| row_of(pool, page).bytes).collect())
+        stash.take(lent.into_iter().map(|frame| row_of(pool, frame).bytes).collect())
     }
 
     /// Copies them back.

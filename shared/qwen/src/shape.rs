@@ -23,6 +23,8 @@ pub(crate) struct Shape {
     pub tokens: usize,
     /// The cells that plain attention reads of each sequence. Empty if every layer has a kernel.
     pub spans: Vec<usize>,
+    /// For the indexer's kernels: no sequence has more pages. Zero without them.
+    pub reach: usize,
     /// How many of each output's best logits are picked on the device.
     pub shortlist: usize,
     /// Of each adapter.
@@ -37,10 +39,5 @@ impl Shape {
     /// How many of a sequence's last tokens leave a state behind.
     pub fn snapshots(&self) -> usize {
         if self.output == Output::Every { self.tokens } else { 1 }
-    }
-
-    /// The span for so many cells. It seldom changes, since a new one takes a new graph, and it suits ggml's tiles.
-    pub fn span(cells: usize) -> usize {
-        cells.next_multiple_of((cells.next_power_of_two() / 32).max(256))
     }
 }

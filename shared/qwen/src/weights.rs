@@ -1,14 +1,16 @@
 //! The model's weights, by their part in it.
 
 use sublet_ggml::{Place, Stored};
+use sublet_kernels::IndexShape;
 
+use crate::header::Header;
 use crate::reader::{Linear, Merged, Read, Reader};
-use crate::sizes::Sizes;
+use crate::sizes::{NgramSizes, Sizes};
 
 pub(crate) struct Trunk {
     pub embedding: Linear,
     pub layers: Vec<Layer>,
-    pub norm: Stored,
+    pub exit: Entry,
     pub output: Linear,
 }
 
@@ -18,7 +20,7 @@ pub(crate) struct Head {
     pub hidden_norm: Stored,
     pub join: Linear,
     pub layer: Layer,
-    pub norm: Stored,
+    pub exit: Entry,
     pub output: Linear,
 }
 
@@ -26,10 +28,43 @@ pub(crate) struct Layer {
     /// Its number among the caches.
     pub index: usize,
     pub place: Place,
-    pub mixer_norm: Stored,
+    pub ngrams: Option<Ngrams>,
+    pub mixer_entry: Entry,
     pub mixer: Mixer,
-    pub feed_forward_norm: Stored,
+    pub feed_forward_entry: Entry,
     pub feed_forward: FeedForward,
+}
+
+/// How a block, or the output matrix, reads the residual.
+#[derive(Clone)]
+pub(crate) enum Entry {
+    Norm(Stored),
+    Mix(Box<Mix>),
+}
+
+/// The mean of several streams, normed and gated.
+#[derive(Clone)]
+pub(crate) struct Mix {
+    /// `[width, streams]`.
+    pub norm: Stored,
+    /// These two give the gates.
+    pub down: Linear,
+    pub up: Linear,
+    /// Gives each stream's share of a block's output.
+    pub inject: Option<Linear>,
+}
+
+/// What reads a token's rows of the n-gram table.
+pub(crate) struct Ngrams {
+    /// One for each stream.
+    pub keys: Linear,
+    pub value: Linear,
+    pub key_norm: Stored,
+    pub query_norm: Stored,
+    pub convolution_norm: Stored,
+    pub taps: Stored,
+    /// The tokens from one tap to the next.
+    pub dilation: usize,
 }
 
 pub(crate) enum Mixer {
@@ -45,6 +80,14 @@ pub(crate) struct Attention {
     pub query_norm: Stored,
     pub key_norm: Stored,
     pub output: Linear,
+    pub indexer: Option<Indexer>,
+}
+
+pub(crate) struct Indexer {
+    pub queries: Linear,
+    pub keys: Linear,
+    pub query_norm: Stored,
+    pub key_norm: Stored,
 }
 
 pub(crate) struct DeltaNet {
@@ -90,17 +133,20 @@ pub(crate) struct SharedExpert {
 }
 
 impl Trunk {
-    pub fn read(file: &mut Reader<'_>, sizes: &Sizes, recurrent: &[bool]) -> Read<Self> {
+    pub fn read(file: &mut Reader<'_>, Header { sizes, recurrent, ngrams, .. }: &Header) -> Read<Self> {
         const TABLE: &str = "token_embd.weight";
         const OUTPUT: &str = "output.weight";
-        let layers =
-            recurrent.iter().enumerate().map(|(index, &recurrent)| Layer::read(file, sizes, index, index, recurrent));
+        let layers = recurrent.iter().enumerate().map(|(index, &recurrent)| {
+            let layer = Layer::read(file, sizes, index, index, recurrent)?;
+            let ngrams = ngrams.as_ref().filter(|ngrams| ngrams.layer == index);
+            Ok(Layer { ngrams: ngrams.map(|ngrams| Ngrams::read(file, sizes, ngrams)).transpose()?, ..layer })
+        });
         let (layers, shape) = (layers.collect::<Read<_>>()?, [sizes.width, sizes.vocabulary]);
         file.enter(None);
         Ok(Self {
             layers,
             embedding: file.table(TABLE, shape)?,
-            norm: file.floats("output_norm.weight", &[sizes.width])?,
+            exit: Entry::read(file, sizes, ["output_norm.weight", "output_hc"], false)?,
             output: if file.has(OUTPUT) { file.linear(OUTPUT, &shape)? } else { file.tied(TABLE, shape)? },
         })
     }
@@ -115,9 +161,13 @@ impl Head {
         Ok(Self {
             layer,
             token_norm: file.floats("nextn.enorm.weight", &[width])?,
-            hidden_norm: file.floats("nextn.hnorm.weight", &[width])?,
+            hidden_norm: file.norm_of_streams("nextn.hnorm.weight", sizes)?,
             join: file.linear("nextn.eh_proj.weight", &[2 * width, width])?,
-            norm: if file.has(NORM) { file.floats(NORM, &[width])? } else { trunk.norm.clone() },
+            exit: if file.has(NORM) || sizes.streams > 1 {
+                Entry::read(file, sizes, [NORM, "nextn.hc_head"], false)?
+            } else {
+                trunk.exit.clone()
+            },
             output: if file.has(OUTPUT) {
                 file.linear(OUTPUT, &[width, sizes.vocabulary])?
             } else {
@@ -133,15 +183,61 @@ impl Layer {
         Ok(Self {
             index,
             place: file.place(),
-            mixer_norm: file.floats("attn_norm.weight", &[sizes.width])?,
+            ngrams: None,
+            mixer_entry: Entry::read(file, sizes, ["attn_norm.weight", "hc_attn"], true)?,
             mixer: if recurrent {
                 Mixer::DeltaNet(DeltaNet::read(file, sizes)?)
             } else {
                 Mixer::Attention(Attention::read(file, sizes)?)
             },
-            feed_forward_norm: file.floats("post_attention_norm.weight", &[sizes.width])?,
+            feed_forward_entry: Entry::read(file, sizes, ["post_attention_norm.weight", "hc_ffn"], true)?,
             feed_forward: FeedForward::read(file, sizes)?,
         })
+    }
+}
+
+impl Entry {
+    /// By the name of a single stream's norm, or the start of the names of a mix.
+    fn read(file: &mut Reader<'_>, sizes: &Sizes, [norm, mix]: [&str; 2], injects: bool) -> Read<Self> {
+        if sizes.streams == 1 {
+            return Ok(Self::Norm(file.floats(norm, &[sizes.width])?));
+        }
+        let [norm, down, up, inject, both] =
+            ["norm", "down", "up", "inject", "down_inject"].map(|part| format!("{mix}_{part}.weight"));
+        let (all, rank) = (sizes.residual(), file.length(&up, 0)?);
+        let (down, inject) = if injects {
+            let [down, inject] =
+                file.linears(all, &Merged { name: &both, parts: &[(&down, rank), (&inject, sizes.streams)] })?;
+            (down, Some(inject))
+        } else {
+            (file.linear(&down, &[all, rank])?, None)
+        };
+        Ok(Self::Mix(Box::new(Mix {
+            norm: file.norm_of_streams(&norm, sizes)?,
+            down,
+            up: file.linear(&up, &[rank, all])?,
+            inject,
+        })))
+    }
+}
+
+impl Ngrams {
+    fn read(file: &mut Reader<'_>, sizes: &Sizes, ngrams: &NgramSizes) -> Read<Self> {
+        let inputs = ngrams.rows.len() * ngrams.row_size;
+        Ok(Self {
+            keys: file.linear("ple_key.weight", &[inputs, sizes.residual()])?,
+            value: file.linear("ple_value.weight", &[inputs, sizes.width])?,
+            key_norm: file.norm_of_streams("ple_norm_key.weight", sizes)?,
+            query_norm: file.norm_of_streams("ple_norm_query.weight", sizes)?,
+            convolution_norm: file.norm_of_streams("ple_norm_conv.weight", sizes)?,
+            taps: file.floats_or_halves("ple_conv1d.weight", &[ngrams.taps, sizes.residual()])?,
+            dilation: ngrams.multipliers.len(),
+        })
+    }
+
+    /// How many earlier tokens the convolution reaches.
+    pub fn kept(&self) -> usize {
+        (self.taps.shape()[0] - 1) * self.dilation
     }
 }
 
@@ -157,6 +253,18 @@ impl Attention {
             query_norm: file.floats("attn_q_norm.weight", &[sizes.head_size])?,
             key_norm: file.floats("attn_k_norm.weight", &[sizes.head_size])?,
             output: file.linear("attn_output.weight", &[inner, sizes.width])?,
+            indexer: sizes.indexer.map(|shape| Indexer::read(file, sizes.width, shape)).transpose()?,
+        })
+    }
+}
+
+impl Indexer {
+    fn read(file: &mut Reader<'_>, width: usize, IndexShape { heads, size, .. }: IndexShape) -> Read<Self> {
+        Ok(Self {
+            queries: file.linear("indexer.q_proj.weight", &[width, heads * size])?,
+            keys: file.linear("indexer.k_proj.weight", &[width, size])?,
+            query_norm: file.floats("indexer.q_norm.weight", &[size])?,
+            key_norm: file.floats("indexer.k_norm.weight", &[size])?,
         })
     }
 }

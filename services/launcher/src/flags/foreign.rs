@@ -62,7 +62,7 @@ const MISSING: &[(&str, &str)] = &[
         --rope-freq-scale = ROPE_FREQ_SCALE, --yarn-orig-ctx = YARN_ORIG_CTX, --yarn-ext-factor = YARN_EXT_FACTOR,
         --yarn-attn-factor = YARN_ATTN_FACTOR, --yarn-beta-slow = YARN_BETA_SLOW, --yarn-beta-fast = YARN_BETA_FAST,
         --override-kv =, --control-vector =,
-        --control-vector-scaled =, --control-vector-layer-range =, --ple --shard = SHARD, --check-tensors",
+        --control-vector-scaled =, --control-vector-layer-range =, --check-tensors",
     ),
     (
         "a request sets this for itself",

@@ -13,6 +13,9 @@ pub struct SourceFlags {
     /// The model's GGUF file, or the first of a split model
     #[arg(short, long, env = "LLAMA_ARG_MODEL", value_name = "FILE", overrides_with = "hf_repo")]
     pub model: Option<PathBuf>,
+    /// More GGUF files of the model's tensors, such as Qwen4's n-gram table; --ple is the same
+    #[arg(long, alias = "ple", env = "LLAMA_ARG_SHARD", value_name = "FILE,...", value_delimiter = ',')]
+    pub shard: Vec<PathBuf>,
     /// The vision encoder's GGUF file
     #[arg(long, env = "LLAMA_ARG_MMPROJ", value_name = "FILE")]
     pub mmproj: Option<PathBuf>,

@@ -3,6 +3,7 @@
 mod advice;
 mod host;
 mod meter;
+mod paging;
 mod placement;
 mod search;
 mod table;
@@ -41,6 +42,8 @@ pub struct Plan {
     pub audio: bool,
     /// The first layers whose experts the plan has moved to host memory.
     pub host_experts: u32,
+    /// The pinned host memory that holds the cells of the sizes' host context.
+    pub host_cache: Bytes,
     /// What the self-check found, for the language model and for the encoder.
     pub forms: Forms,
     pub usage: Usage,
@@ -96,6 +99,8 @@ impl Plan {
 
         let trained_context = planner.trained_context();
         let forms = planner.forms();
+        let far_token = planner.far_token_bytes(options.leanest(options.least_context)).filter(|_| may_move);
+        let most_far = far_token.map(most_far).transpose()?.unwrap_or(TokenCount(0));
         let checked =
             |host_experts| ModelConfig { forms: Some(forms.clone()), ..settings.model(&device, host_experts) };
         let mut meter = Meter::new(planner, checked, fixed);
@@ -104,7 +109,7 @@ impl Plan {
         meter.usage(smallest.0, smallest.1)?;
         let budget = free.saturating_sub(spare);
         let chosen =
-            placement::choose(&freedom, &options, budget, &mut |placement, sizes| meter.cost(placement, sizes));
+            paging::choose(&freedom, &options, most_far, budget, &mut |placement, sizes| meter.cost(placement, sizes));
 
         let (placement @ Placement { mode, process, host_experts }, sizes) = chosen.unwrap_or(smallest);
         let (mmproj_mode, encoder_process) = settings.has_own_encoder().then_some((mode, process)).unzip();
@@ -122,6 +127,7 @@ impl Plan {
             vision,
             audio,
             host_experts,
+            host_cache: Bytes(far_token.unwrap_or_default().0 * u64::from(sizes.host_context.0)),
             forms,
             usage,
             spare,
@@ -149,6 +155,13 @@ impl Plan {
         }
         Ok(plan)
     }
+}
+
+/// How many tokens of this size may have their cells in host memory. Pinned memory cannot be swapped out, so half of what
+/// is available is left for the prefix cache, the n-gram table's rows and other programs.
+fn most_far(token: Bytes) -> Result<TokenCount, Error> {
+    let available = host::available().map_err(Error::system("read the free memory"))?;
+    Ok(TokenCount(u32::try_from(available.0 / 2 / token.0).unwrap_or(u32::MAX)))
 }
 
 /// The processes that the plan may choose from for the encoder.

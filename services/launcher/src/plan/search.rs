@@ -4,7 +4,7 @@ use sublet_decoder::Sizes;
 use sublet_domain::{Bytes, TokenCount};
 
 /// llama.cpp pads its cache to a multiple of this.
-const STEP: u32 = 256;
+pub const STEP: u32 = 256;
 
 /// What may be chosen. Each list runs from the smallest to the fastest, and has one entry if the user chose.
 #[derive(Clone, Debug)]
@@ -19,14 +19,20 @@ pub struct Options {
 impl Options {
     /// The sizes that take the least memory with this context.
     pub fn leanest(&self, context: TokenCount) -> Sizes {
-        Sizes { context, micro_batch: self.micro_batches[0], draft_depth: self.draft_depths[0], slots: self.slots[0] }
+        Sizes {
+            context,
+            host_context: TokenCount(0),
+            micro_batch: self.micro_batches[0],
+            draft_depth: self.draft_depths[0],
+            slots: self.slots[0],
+        }
     }
 
     pub fn fastest(&self) -> Sizes {
         let last = |list: &[u32]| list[list.len() - 1];
         let (micro_batch, draft_depth, slots) =
             (last(&self.micro_batches), last(&self.draft_depths), last(&self.slots));
-        Sizes { context: self.most_context, micro_batch, draft_depth, slots }
+        Sizes { micro_batch, draft_depth, slots, ..self.leanest(self.most_context) }
     }
 }
 
@@ -126,7 +132,12 @@ mod tests {
         for context in (options.least_context.0..=options.most_context.0).step_by(STEP as usize).map(TokenCount) {
             for &micro_batch in &options.micro_batches {
                 for &draft_depth in &options.draft_depths {
-                    let mut all = options.slots.iter().map(|&slots| Sizes { context, micro_batch, draft_depth, slots });
+                    let mut all = options.slots.iter().map(|&slots| Sizes {
+                        micro_batch,
+                        draft_depth,
+                        slots,
+                        ..options.leanest(context)
+                    });
                     best = all.rfind(|sizes| model.cost(*sizes) <= budget).or(best);
                 }
             }

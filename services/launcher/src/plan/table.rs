@@ -15,8 +15,9 @@ impl Plan {
             0 => String::new(),
             layers => format!(", the experts of {layers} layers in host memory"),
         };
+        let cells = self.host_cells().map_or_else(String::new, |cells| format!(", {cells}"));
         format!(
-            "{}: context {}, slots {}, micro-batch {}, longest draft {}{mode}{experts}; {} of {} free, with an arena of {}",
+            "{}: context {}, slots {}, micro-batch {}, longest draft {}{mode}{experts}{cells}; {} of {} free, with an arena of {}",
             self.device_name(),
             self.sizes.context,
             self.sizes.slots,
@@ -45,6 +46,11 @@ impl Plan {
         MemoryUse { card: self.card.clone(), owners, tenants, available: self.free }
     }
 
+    fn host_cells(&self) -> Option<String> {
+        let (tokens, size) = (self.sizes.host_context, self.host_cache);
+        (tokens.0 > 0).then(|| format!("the KV cache of the oldest {tokens} tokens in {size} of pinned host memory"))
+    }
+
     fn sharing(&self) -> &str {
         if self.encoder_process == Some(Process::Decoder) { " in the decoder's process" } else { "" }
     }
@@ -59,6 +65,9 @@ impl fmt::Display for Plan {
         let Self { sizes, usage, .. } = self;
         writeln!(out, "Device         {}", self.device_name())?;
         writeln!(out, "Context        {} tokens (trained for {})", sizes.context, self.trained_context)?;
+        if let Some(cells) = self.host_cells() {
+            writeln!(out, "               {cells}")?;
+        }
         writeln!(out, "Slots          {}", sizes.slots)?;
         writeln!(out, "Micro-batch    {}", sizes.micro_batch)?;
         match sizes.draft_depth {

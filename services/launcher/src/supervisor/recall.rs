@@ -71,7 +71,7 @@ impl Recall {
         let gained = then.iter().zip(now).map(|(then, now)| now.saturating_sub(*then)).max()?;
         let is_capped = settings.flags.memory.memory_limit.is_some_and(|mib| plan.free == Bytes::mib(mib.into()));
         // The best sizes within a budget are also the best within any smaller one that holds them.
-        let fits = plan.usage.total + plan.spare + lost <= plan.free;
+        let fits = plan.usage.total + plan.spare + lost <= plan.free && plan.host_cache.0 <= self.free.host.0 / 2;
         (fits && (is_capped || gained <= NEGLIGIBLE)).then_some(plan)
     }
 

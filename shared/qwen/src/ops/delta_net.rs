@@ -4,7 +4,7 @@ use sublet_ggml::{Tensor, Type};
 use sublet_kernels::{DeltaNet, DeltaStep};
 
 use super::Ops;
-use crate::cache::State;
+use crate::cache::Columns;
 use crate::sizes::DeltaSizes;
 use crate::weights::DeltaRule;
 
@@ -22,7 +22,7 @@ pub(crate) struct Projections<'g> {
     pub beta: Tensor<'g>,
 }
 
-pub(crate) fn kernel(state: &State, sizes: DeltaSizes) -> Option<DeltaNet<'_>> {
+pub(crate) fn kernel(state: &Columns, sizes: DeltaSizes) -> Option<DeltaNet<'_>> {
     DeltaNet::new(&state.rows, state.offset, [sizes.head_size, sizes.key_heads, sizes.heads, sizes.taps])
 }
 
@@ -32,8 +32,8 @@ impl<'g> Ops<'g> {
             (self.setting.cache.state(layer), self.setting.sizes, x);
         let [taps, alpha_bias, rate, norm] =
             [&weights.taps, &weights.alpha_bias, &weights.rate, &weights.norm].map(|w| self.stored(w));
-        let (from, to, epsilon) = (self.inputs.from, self.inputs.to, sizes.epsilon);
-        let step = DeltaStep { mixed, gate, alpha, beta, taps, alpha_bias, rate, norm, from, to, epsilon };
+        let (from, to, is_sigmoid, epsilon) = (self.inputs.from, self.inputs.to, sizes.delta.is_sigmoid, sizes.epsilon);
+        let step = DeltaStep { mixed, gate, alpha, beta, taps, alpha_bias, rate, norm, from, to, is_sigmoid, epsilon };
         match kernel(state, sizes.delta).filter(|_| self.setting.forms.has_kernel(NAME)) {
             Some(kernel) => kernel.apply(step).schedule(),
             None => self.plain_delta_rule(state, step),
@@ -41,11 +41,11 @@ impl<'g> Ops<'g> {
     }
 
     /// `floats` of each row of the states, from float `start` of this layer's on.
-    fn states(&self, state: &State, start: usize, floats: usize) -> Tensor<'g> {
+    fn states(&self, state: &Columns, start: usize, floats: usize) -> Tensor<'g> {
         self.stored(&state.rows).narrow(0, state.offset + start, floats)
     }
 
-    fn plain_convolution(&self, state: &State, step: DeltaStep<'g>) -> Tensor<'g> {
+    fn plain_convolution(&self, state: &Columns, step: DeltaStep<'g>) -> Tensor<'g> {
         let (sizes, tokens, sequences) = (self.setting.sizes.delta, self.shape.tokens, self.shape.sequences);
         let (windows, kept, channels) = (self.states(state, 0, sizes.window()), sizes.taps - 1, sizes.channels());
         let before = windows.rows(step.from).beside(&state.rows).reshape(&[kept, channels, sequences]);
@@ -57,7 +57,7 @@ impl<'g> Ops<'g> {
         all.convolve(step.taps).silu()
     }
 
-    fn plain_delta_rule(&self, state: &State, step: DeltaStep<'g>) -> Tensor<'g> {
+    fn plain_delta_rule(&self, state: &Columns, step: DeltaStep<'g>) -> Tensor<'g> {
         let sizes @ DeltaSizes { head_size, key_heads, heads, .. } = self.setting.sizes.delta;
         let (tokens, sequences, snapshots, rows) =
             (self.shape.tokens, self.shape.sequences, self.shape.snapshots(), self.shape.rows());
@@ -90,7 +90,9 @@ impl<'g> Ops<'g> {
         memories.set_rows(step.to.reshape(&[sequences * snapshots]), after).schedule();
 
         let recalled = result.view(&[head_size, heads, rows], &[head_bytes, heads * head_bytes], 0);
-        let gated = recalled.rms_norm(step.epsilon) * step.norm * step.gate.reshape(&[head_size, heads, rows]).silu();
+        let gate = step.gate.reshape(&[head_size, heads, rows]);
+        let gated =
+            recalled.rms_norm(step.epsilon) * step.norm * if step.is_sigmoid { gate.sigmoid() } else { gate.silu() };
         gated.reshape(&[heads * head_size, rows])
     }
 }

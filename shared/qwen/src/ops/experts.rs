@@ -3,18 +3,12 @@
 use sublet_ggml::Tensor;
 use sublet_kernels::{self as kernels, ExpertRows};
 
-use super::Ops;
+use super::{Ops, Skip, formats};
 use crate::reader::Linear;
 use crate::weights::{Experts, SharedExpert};
 
 /// The least normal half. The chosen experts' probabilities never sum to less.
 const LEAST_SUM: f32 = 6.103_515_6e-5;
-
-fn formats(matrices: &[&Linear]) -> String {
-    let mut kinds: Vec<_> = matrices.iter().map(|matrix| matrix.weights.kind().to_string()).collect();
-    kinds.dedup();
-    kinds.join(" and ")
-}
 
 impl Experts {
     pub fn matrices(&self) -> [&Linear; 3] {
@@ -50,11 +44,6 @@ impl SharedExpert {
 }
 
 impl<'g> Ops<'g> {
-    /// The kernels know nothing of adapters.
-    fn may_use_kernel(&self, name: &str, matrices: &[&Linear]) -> bool {
-        self.setting.forms.has_kernel(name) && matrices.iter().all(|matrix| self.adapters(matrix).is_empty())
-    }
-
     /// The sum of each token's likeliest experts, by the router's `logits`.
     ///
     /// ggml's CUDA backend has one kernel for the routing and one for the sum, for just these nodes in just this order.
@@ -82,17 +71,21 @@ impl<'g> Ops<'g> {
         terms[1..].iter().fold(terms[0], |sum, &term| (sum + term).schedule())
     }
 
-    /// The `routed` experts' sum, plus the shared expert's part, plus the residual `stream`.
+    /// The residual after the `routed` experts' sum and the shared expert's part have been added.
     pub fn add_shared_expert(
         &self,
         weights: &SharedExpert,
         x: Tensor<'g>,
         routed: Tensor<'g>,
-        stream: Tensor<'g>,
+        skip: Skip<'g>,
     ) -> Tensor<'g> {
         let kernel = weights.kernel().filter(|_| self.may_use_kernel(&weights.name(), &weights.matrices()));
-        kernel.and_then(|kernel| kernel.apply(x, routed, stream)).unwrap_or_else(|| {
-            routed + self.swiglu(&weights.expert, x) * self.linear(&weights.weigher, x).sigmoid() + stream
-        })
+        // The kernel can add to a single stream by itself.
+        let single = Some(skip.residual).filter(|_| skip.shares.is_none());
+        match kernel.and_then(|kernel| kernel.apply(x, routed, single)) {
+            Some(residual) if single.is_some() => residual,
+            Some(sum) => skip.plus(sum),
+            None => skip.plus(routed + self.swiglu(&weights.expert, x) * self.linear(&weights.weigher, x).sigmoid()),
+        }
     }
 }

@@ -9,9 +9,14 @@ impl<'g> Ops<'g> {
         self.setting.cache.hidden.as_ref().expect("a runner with a head keeps hidden states")
     }
 
-    /// Each sequence's state from before this pass, `[width, sequences]`.
+    /// The head's own state follows in each row.
+    fn hidden_columns(&self) -> Tensor<'g> {
+        self.stored(self.kept_states()).narrow(0, 0, self.setting.sizes.residual())
+    }
+
+    /// Each sequence's state from before this pass, `[residual, sequences]`.
     pub fn kept_hidden(&self) -> Tensor<'g> {
-        self.stored(self.kept_states()).rows(self.inputs.from).beside(self.kept_states())
+        self.hidden_columns().rows(self.inputs.from).beside(self.kept_states())
     }
 
     /// For each row of `hidden`, the state one token earlier.
@@ -28,6 +33,6 @@ impl<'g> Ops<'g> {
     pub fn keep_hidden(&self, hidden: Tensor<'g>) {
         let count = self.shape.sequences * self.shape.snapshots();
         let last = hidden.narrow(1, self.shape.rows() - count, count);
-        self.stored(self.kept_states()).set_rows(self.inputs.to_in_order, last).schedule();
+        self.hidden_columns().set_rows(self.inputs.to_in_order, last).schedule();
     }
 }

@@ -5,17 +5,30 @@ pub(crate) mod attention;
 pub(crate) mod delta_net;
 pub(crate) mod experts;
 mod hidden;
+mod indexer;
 pub(crate) mod linear;
 pub(crate) mod shortlist;
+mod streams;
+mod windows;
 
+use std::cell::OnceCell;
+
+pub(crate) use attention::{NewCells, Queries};
 pub(crate) use delta_net::Projections;
-use sublet_ggml::{Graph, Stored, Tensor};
+pub(crate) use streams::Skip;
+use sublet_ggml::{Computer, Graph, Handle, Program, Result, Stored, Tensor};
 use sublet_kernels::Forms;
 
 use crate::cache::Cache;
 use crate::feed::{Feed, Inputs};
+use crate::index_feed::{IndexFeed, IndexInputs};
+use crate::reader::Linear;
+use crate::sequence::Sequence;
 use crate::shape::Shape;
 use crate::sizes::Sizes;
+
+/// Heads, with the weights of their norm.
+type Normed<'a, 'g> = (Tensor<'g>, &'a Stored);
 
 /// What all graphs of a runner share.
 #[derive(Clone, Copy)]
@@ -33,15 +46,55 @@ pub(crate) struct Ops<'g> {
     setting: Setting<'g>,
     shape: &'g Shape,
     inputs: Inputs<'g>,
+    index_inputs: Option<IndexInputs<'g>>,
+    ngram_rows: OnceCell<Tensor<'g>>,
+}
+
+/// The inputs that its operations have asked for.
+pub(crate) struct Feeds {
+    feed: Feed,
+    index: Option<IndexFeed>,
+    pub ngram_rows: Option<Handle>,
+}
+
+impl Feeds {
+    /// Writes all but the n-grams' rows.
+    pub fn write(
+        &self,
+        computer: &mut Computer,
+        program: &Program,
+        shape: &Shape,
+        sequences: &[Sequence<'_>],
+        cache: &Cache,
+    ) -> Result<()> {
+        sequences.iter().for_each(|sequence| cache.open_for_writing(sequence.pages, sequence.cells()));
+        self.feed.write(computer, program, shape, sequences, cache)?;
+        self.index.iter().try_for_each(|index| index.write(computer, program, shape, sequences))
+    }
+}
+
+/// For an operation's name.
+fn formats(matrices: &[&Linear]) -> String {
+    let mut kinds: Vec<_> = matrices.iter().map(|matrix| matrix.weights.kind().to_string()).collect();
+    kinds.dedup();
+    kinds.join(" and ")
 }
 
 impl<'g> Ops<'g> {
     pub fn new(graph: &'g Graph, setting: Setting<'g>, shape: &'g Shape) -> Self {
-        Self { graph, setting, shape, inputs: Inputs::new(graph, shape, setting.cache.pages) }
+        let (inputs, pages) = (Inputs::new(graph, shape, setting.cache.pages), setting.cache.pages);
+        let index_inputs = setting.sizes.indexer.map(|sizes| IndexInputs::new(graph, shape, sizes, pages));
+        Self { graph, setting, shape, inputs, index_inputs, ngram_rows: OnceCell::new() }
     }
 
-    pub fn finish(self) -> Feed {
-        self.inputs.finish()
+    pub fn finish(self) -> Feeds {
+        let (feed, index) = (self.inputs.finish(), self.index_inputs.map(IndexInputs::finish));
+        Feeds { feed, index, ngram_rows: self.ngram_rows.get().map(|rows| rows.handle()) }
+    }
+
+    /// The kernels know nothing of adapters.
+    fn may_use_kernel(&self, name: &str, matrices: &[&Linear]) -> bool {
+        self.setting.forms.has_kernel(name) && matrices.iter().all(|matrix| self.adapters(matrix).is_empty())
     }
 
     pub fn stored(&self, tensor: &Stored) -> Tensor<'g> {

@@ -115,7 +115,9 @@ impl Runner for Own {
         wants: Yield,
     ) -> Result<Outputs<'a>, Error> {
         let rows = cells.clone().map(|cell| conversation.row(cell)).collect::<Result<Vec<_>, _>>()?;
-        let part = Part { slot: conversation.slot, start: cells.start, rows: &rows, pages: conversation.pages };
+        let later = &conversation.sequence.tokens()[cells.end..];
+        let next = &later[..later.len().min(cells.len())];
+        let part = Part { slot: conversation.slot, start: cells.start, rows: &rows, pages: conversation.pages, next };
         let output = match wants {
             Yield::Nothing => Output::Nothing,
             Yield::Logits => Output::Last,
@@ -131,7 +133,8 @@ impl Runner for Own {
         rows: &[Row<'_>],
     ) -> sublet_ggml::Result<Outputs<'a>> {
         let parts = conversations.iter().zip(rows.chunks(rows.len() / conversations.len()));
-        let parts = parts.map(|(it, rows)| Part { slot: it.slot, start: it.last().0, rows, pages: it.pages });
+        let parts =
+            parts.map(|(it, rows)| Part { slot: it.slot, start: it.last().0, rows, pages: it.pages, next: &[] });
         self.enter(lessor).0.run(&parts.collect::<Vec<_>>(), wanted(Output::Every, &conversations[0])).map(Outputs::Own)
     }
 

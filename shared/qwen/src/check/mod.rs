@@ -1,28 +1,23 @@
 //! The self-check. Each kernel that a model would use runs against its plain form, on random weights with the sizes and
 //! formats of the model's own.
 
+mod trial;
+
 use std::collections::BTreeMap;
 
-use sublet_ggml::{CacheTypes, Computer, Graph, Place, Result, Runs, Stored, Tensor, Type};
-use sublet_kernels::{Form, Forms, Random, SmallMatmul, run_trial};
+use sublet_ggml::{CacheTypes, Place, Result, Stored, Type};
+use sublet_kernels::{Form, Forms, IndexShape, Random, SmallMatmul};
 
+use self::trial::{CAPACITY, MOST_ROWS, NEAR_PAGES, PASSES, SHORT_PASSES, Trial};
 use crate::Model;
-use crate::cache::{Backing, Cache, Capacity, Keeps, PAGE};
-use crate::feed::Sequence;
-use crate::ops::{Ops, Projections, Setting, attention, delta_net, linear, shortlist};
+use crate::cache::{Backing, Cache, Capacity, Keeps};
+use crate::ops::{NewCells, Projections, Queries, Setting, Skip, attention, delta_net, linear, shortlist};
 use crate::reader::Linear;
-use crate::shape::{Output, Shape};
-use crate::weights::{DeltaRule, Experts, FeedForward, Mixer, SharedExpert, Swiglu};
+use crate::sizes::Sizes;
+use crate::weights::{DeltaRule, Entry, Experts, FeedForward, Mix, Mixer, SharedExpert, Swiglu};
 
-/// The passes of a trial, as sequences and tokens of each: a prefill for either sequence, then every kernel for decoding.
-const PASSES: [(&[usize], usize); 7] =
-    [(&[0], 150), (&[1], 70), (&[0, 1], 4), (&[1], 1), (&[0], 2), (&[1, 0], 7), (&[0], 17)];
-/// Those for operations that keep nothing, and have kernels only for a few rows.
-const SHORT_PASSES: [(&[usize], usize); 2] = [(&[0], 1), (&[0], 7)];
-const MOST_ROWS: usize = 150;
-const MOST_SNAPSHOTS: usize = 17;
-/// Each sequence's pages, in no order.
-const PAGES: [&[u32]; 2] = [&[3, 0, 4], &[2, 1]];
+/// How many pools an indexer picks in its trials: fewer than a sequence has pages, and more than attention takes at a time.
+const PICKS: [usize; 2] = [2, 24];
 
 /// An operation, with the weights of one place where the model has it.
 #[derive(Clone, Copy)]
@@ -32,6 +27,7 @@ enum Subject<'a> {
     SmallMatmul(&'a Stored),
     Routed(&'a Experts),
     Shared(&'a SharedExpert),
+    Mix(&'a Mix),
     Shortlist,
 }
 
@@ -48,7 +44,7 @@ impl Model {
         let mut forms = Forms::default();
         for (name, subject) in subjects {
             forms.check(self.backend, &name, subject.is_some(), |form| {
-                subject.map_or(Ok(Vec::new()), |subject| self.trial(&name, subject, form))
+                subject.map_or(Ok(Vec::new()), |subject| self.trials(&name, subject, form))
             });
         }
         forms
@@ -60,8 +56,9 @@ impl Model {
             match &layer.mixer {
                 Mixer::Attention(weights) => {
                     let types = if layer.index < self.trunk.layers.len() { cache } else { head_cache };
-                    subjects.push((attention::name(types), Subject::Attention(types, layer.place)));
+                    subjects.push((attention::name(&self.sizes, types), Subject::Attention(types, layer.place)));
                     matrices.extend([&weights.keys, &weights.values]);
+                    matrices.extend(weights.indexer.iter().flat_map(|indexer| [&indexer.queries, &indexer.keys]));
                 }
                 Mixer::DeltaNet(weights) => {
                     subjects.push((delta_net::NAME.into(), Subject::DeltaNet(layer.place)));
@@ -73,56 +70,97 @@ impl Model {
                 matrices.push(router);
             }
         }
+        let entries = self.layers(true).flat_map(|layer| [&layer.mixer_entry, &layer.feed_forward_entry]);
+        for entry in entries.chain([&self.trunk.exit]).chain(self.head.as_ref().map(|head| &head.exit)) {
+            if let Entry::Mix(mix) = entry {
+                subjects.push((mix.name(), Subject::Mix(mix)));
+                matrices.extend(mix.matrices());
+            }
+        }
         let small = matrices.into_iter().map(|matrix| &matrix.weights).filter(|weights| SmallMatmul::is_small(weights));
         subjects.extend(small.map(|weights| (linear::name(weights), Subject::SmallMatmul(weights))));
         subjects
     }
 
     /// A cache of one layer, if the subject keeps anything.
-    fn trial_cache(&self, subject: Subject<'_>, backing: &Backing) -> Result<Cache> {
+    fn trial_cache(&self, subject: Subject<'_>, far_pages: usize, backing: &Backing) -> Result<Cache> {
+        let (sizes, is_head) = (&self.sizes, false);
         let layer = match subject {
-            Subject::Attention(types, place) => Some((place, Keeps::Cells(types))),
-            Subject::DeltaNet(place) => Some((place, Keeps::State)),
+            Subject::Attention(types, place) => {
+                Some(Keeps { place, cells: Some(types), state: sizes.indexer.map_or(0, IndexShape::window), is_head })
+            }
+            Subject::DeltaNet(place) => Some(Keeps { place, cells: None, state: sizes.delta.state(), is_head }),
             _ => None,
         };
-        let capacity =
-            Capacity { pages: PAGES.concat().len(), state_rows: PAGES.len() * MOST_SNAPSHOTS, hidden_rows: None };
-        Cache::new(self.backend, &self.sizes, layer.as_slice(), capacity, backing)
+        Cache::new(self.backend, sizes, layer.as_slice(), Capacity { far_pages, ..CAPACITY }, backing)
     }
 
     fn has_kernel(&self, subject: Subject<'_>) -> bool {
-        let Ok(cache) = self.trial_cache(subject, &Backing::Pretended) else { return false };
+        let Ok(cache) = self.trial_cache(subject, 0, &Backing::Pretended) else { return false };
         match subject {
             // If the card cannot run them, the trial says so.
-            Subject::Attention(..) => !matches!(attention::kernel(cache.cells(0), &self.sizes), Ok(None)),
+            Subject::Attention(..) => !matches!(attention::kernels(&cache, 0, &self.sizes), Ok(None)),
             Subject::DeltaNet(_) => delta_net::kernel(cache.state(0), self.sizes.delta).is_some(),
             Subject::SmallMatmul(weights) => SmallMatmul::new(weights).is_some(),
             Subject::Routed(weights) => weights.kernel(self.sizes.experts_used).is_some(),
             Subject::Shared(weights) => weights.kernel().is_some(),
+            Subject::Mix(mix) => mix.kernel().is_some(),
             Subject::Shortlist => self.trunk.output.weights.backend().is_gpu(),
         }
     }
 
-    /// The result of each pass.
-    fn trial(&self, name: &str, subject: Subject<'_>, form: Form) -> Result<Vec<Vec<f32>>> {
-        let (cache, mut random) = (self.trial_cache(subject, &Backing::Own)?, Random::new(self.backend));
+    /// The result of each pass. Sparse attention's kernels have some of their pages in host memory.
+    fn trials(&self, name: &str, subject: Subject<'_>, form: Form) -> Result<Vec<Vec<f32>>> {
+        let (Subject::Attention(..), Some(indexer)) = (subject, self.sizes.indexer) else {
+            return self.trial(name, subject, form, &self.sizes, 0);
+        };
+        let far_pages = if form == Form::Kernel { CAPACITY.pages - NEAR_PAGES } else { 0 };
+        let sizes = PICKS.map(|picks| Sizes { indexer: Some(IndexShape { picks, ..indexer }), ..self.sizes });
+        let results = sizes.iter().map(|sizes| self.trial(name, subject, form, sizes, far_pages));
+        Ok(results.collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    fn trial(
+        &self,
+        name: &str,
+        subject: Subject<'_>,
+        form: Form,
+        sizes: &Sizes,
+        far_pages: usize,
+    ) -> Result<Vec<Vec<f32>>> {
+        let (cache, mut random) = (self.trial_cache(subject, far_pages, &Backing::Own)?, Random::new(self.backend));
         let forms = if form == Form::Kernel { Forms::only(name) } else { Forms::default() };
-        let setting = Setting { sizes: &self.sizes, forms: &forms, cache: &cache, flash_attention: true };
-        let (sizes, delta, mut trial) =
-            (&self.sizes, self.sizes.delta, Trial { name, setting, computer: Computer::new(self.backend)? });
+        let setting = Setting { sizes, forms: &forms, cache: &cache, flash_attention: true };
+        let (delta, mut trial) = (sizes.delta, Trial::new(self, name, setting)?);
         let mut activations = |width: usize| random.floats(&[width, 2 * MOST_ROWS]);
         match subject {
             Subject::Attention(..) => {
-                attention::kernel(cache.cells(0), sizes)?;
+                attention::kernels(&cache, 0, sizes)?;
+                let (index_heads, index_size) = sizes.indexer.map_or((1, 1), |indexer| (indexer.heads, indexer.size));
                 let [queries, keys, values] =
                     [2 * sizes.heads, sizes.kv_heads, sizes.kv_heads].map(|heads| activations(heads * sizes.head_size));
-                let [query_norm, key_norm] = [(); 2].map(|()| random.between(Type::F32, &[sizes.head_size], 0.5, 2.0));
-                let (query_norm, key_norm) = (query_norm?, key_norm?);
+                let [index_queries, index_keys] = [index_heads, 1].map(|heads| activations(heads * index_size));
+                let norms = [sizes.head_size, sizes.head_size, index_size, index_size];
+                let norms = norms
+                    .iter()
+                    .map(|&size| random.between(Type::F32, &[size], 0.5, 2.0))
+                    .collect::<Result<Vec<_>>>()?;
                 // A kernel must not let a cell that nobody has written reach a result.
-                let pool = &cache.cells(0).pool;
-                pool.write(0, &vec![0xff; pool.bytes()]);
-                trial.run(&PASSES, [queries?, keys?, values?], |ops, [queries, keys, values]| {
-                    ops.gated_attention(0, (queries, &query_norm), (keys, &key_norm), values)
+                for span in (0..CAPACITY.pages as u32).flat_map(|page| cache.page(page)) {
+                    span.tensor.write(span.bytes.start, &vec![0xff; span.bytes.len()]);
+                }
+                let inputs = [queries?, keys?, values?, index_queries?, index_keys?];
+                trial.run(&PASSES, inputs, |ops, [queries, keys, values, index_queries, index_keys]| {
+                    let queries = Queries {
+                        gated: (queries, &norms[0]),
+                        index: sizes.indexer.map(|_| (index_queries, &norms[2])),
+                    };
+                    let new = NewCells {
+                        keys: (keys, &norms[1]),
+                        values,
+                        index: sizes.indexer.map(|_| (index_keys, &norms[3])),
+                    };
+                    ops.gated_attention(0, queries, new)
                 })
             }
             Subject::DeltaNet(_) => {
@@ -134,8 +172,6 @@ impl Model {
                     rate: random.between(Type::F32, &[delta.heads], -0.2, -0.01)?,
                     norm: random.between(Type::F32, &[delta.head_size], 0.5, 2.0)?,
                 };
-                let states = &cache.state(0).rows;
-                states.zero(0..states.bytes());
                 trial.run(&PASSES, [mixed?, gate?, alpha?, beta?], |ops, [mixed, gate, alpha, beta]| {
                     ops.gated_delta_rule(0, &rule, Projections { mixed, gate, alpha, beta })
                 })
@@ -162,7 +198,20 @@ impl Model {
                 let [gate, up, down, weigher] = weights.matrices().map(|matrix| like(&mut random, &matrix.weights, 1));
                 let shared = SharedExpert { expert: Swiglu { gate: gate?, up: up?, down: down? }, weigher: weigher? };
                 trial.run(&SHORT_PASSES, [x, routed?, stream?], |ops, [x, routed, stream]| {
-                    ops.add_shared_expert(&shared, x, routed, stream)
+                    ops.add_shared_expert(&shared, x, routed, Skip { residual: stream, shares: None })
+                })
+            }
+            Subject::Mix(mix) => {
+                let (residual, norm) =
+                    (activations(sizes.residual())?, random.between(Type::F32, &mix.norm.shape(), 0.5, 2.0)?);
+                let mut matrix = |matrix: &Linear| like(&mut random, &matrix.weights, 1);
+                let (down, up, inject) =
+                    (matrix(&mix.down)?, matrix(&mix.up)?, mix.inject.as_ref().map(matrix).transpose()?);
+                let entry = Entry::Mix(Box::new(Mix { norm, down, up, inject }));
+                trial.run(&SHORT_PASSES, [residual], |ops, [residual]| {
+                    let (x, Skip { shares, .. }) = ops.enter(&entry, residual);
+                    // The shares are few, and must weigh as much as the rest.
+                    shares.map_or(x, |shares| x.concat(shares.scale(8.0), 0))
                 })
             }
             Subject::Shortlist => {
@@ -178,58 +227,4 @@ impl Model {
 fn like(random: &mut Random, weights: &Stored, experts: usize) -> Result<Linear> {
     let [inputs, outputs, ..] = weights.shape();
     Ok(Linear { weights: random.weights(weights.kind(), &[inputs, outputs, experts])?, adapters: Vec::new() })
-}
-
-struct Trial<'a> {
-    name: &'a str,
-    setting: Setting<'a>,
-    computer: Computer,
-}
-
-impl Trial<'_> {
-    /// Runs `operation` once for each pass, on the next rows of `inputs`.
-    fn run<const N: usize>(
-        &mut self,
-        passes: &[(&[usize], usize)],
-        inputs: [Stored; N],
-        operation: impl for<'g> Fn(&Ops<'g>, [Tensor<'g>; N]) -> Tensor<'g>,
-    ) -> Result<Vec<Vec<f32>>> {
-        let (mut results, mut lengths, mut backs, mut first_row) = (Vec::new(), [0; 2], [0; 2], 0);
-        for &(which, tokens) in passes {
-            let sequence = |&index: &usize| {
-                let to = index * MOST_SNAPSHOTS;
-                Sequence { start: lengths[index], pages: PAGES[index], from: to + backs[index], to }
-            };
-            let sequences: Vec<_> = which.iter().map(sequence).collect();
-            debug_assert!(sequences.iter().all(|sequence| sequence.start + tokens <= sequence.pages.len() * PAGE));
-            let shape = Shape {
-                is_draft: false,
-                output: if tokens <= MOST_SNAPSHOTS { Output::Every } else { Output::Last },
-                sequences: which.len(),
-                tokens,
-                spans: sequences.iter().map(|sequence| Shape::span(sequence.start + tokens)).collect(),
-                shortlist: 8,
-                scales: Vec::new(),
-            };
-            let graph = Graph::new(self.computer.backend(), 512);
-            let ops = Ops::new(&graph, self.setting, &shape);
-            let rows = std::array::from_fn(|index| ops.stored(&inputs[index]).narrow(1, first_row, shape.rows()));
-            let (result, feed) = (operation(&ops, rows).contiguous().output(), ops.finish());
-            let mut program = self.computer.prepare(graph, Runs::AsTrial)?;
-            if !self.setting.cache.is_empty() {
-                let cells =
-                    sequences.iter().flat_map(|sequence| sequence.start as i32..(sequence.start + tokens) as i32);
-                let places: Vec<_> = cells.map(|cell| [cell, cell / 5, cell % 7]).collect();
-                feed.write(&mut self.computer, &program, &shape, &sequences, &places)?;
-            }
-            results.push(run_trial(self.name, &mut self.computer, &mut program, result)?);
-            first_row += shape.rows();
-            for &index in which {
-                // As after a round whose last drafts were rejected.
-                backs[index] = shape.snapshots() / 2;
-                lengths[index] += tokens - backs[index];
-            }
-        }
-        Ok(results)
-    }
 }
