@@ -1,4 +1,4 @@
-# Sourced by quickstart and tests/run, from the root of the checkout: what a fresh Debian or Ubuntu machine lacks.
+# Sourced by the scripts here and by tests/run, from the root of the checkout: what a fresh Debian or Ubuntu machine lacks.
 
 # Installs the packages that llama.cpp's build and the Python scripts need, if any are missing.
 install_packages() {
@@ -37,11 +37,20 @@ install_readers() {
   install_packages ffmpeg fonts-urw-base35 imagemagick libvips-tools poppler-data poppler-utils "${codecs[@]}"
 }
 
-# Brings .cache/venv up to the requirements file $1. pip does nothing, and stays offline, if it already is.
-install_python() {
+make_venv() {
   # By its real path: a venv cannot move, and .cache may be a link.
   [[ -x .cache/venv/bin/pip && -x .cache/venv/bin/python ]] || python3 -m venv --clear "$(realpath -m .cache/venv)"
+}
+
+# Brings .cache/venv up to the requirements file $1. pip does nothing, and stays offline, if it already is.
+install_python() {
+  make_venv
   .cache/venv/bin/pip install --quiet --disable-pip-version-check --requirement "$1"
+}
+
+# The version of NVIDIA's packages. The cards have been run with 13.0, whose headers clash with those of glibc 2.42.
+cuda_version() {
+  if (($(getconf GNU_LIBC_VERSION | cut -d . -f 2) < 42)); then echo 13.0.2; else echo 13.3.1; fi
 }
 
 # Builds the whole workspace with one profile and one set of features, so that llama.cpp is compiled only once.

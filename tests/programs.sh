@@ -28,6 +28,12 @@ install_jaeger() {
   fi
 }
 
+# Debian has no actionlint either.
+install_linters() {
+  [[ -x .cache/linters/bin/actionlint ]] || ! command -v micromamba >/dev/null ||
+    micromamba create --yes --quiet --prefix "$(realpath -m .cache/linters)" --channel conda-forge actionlint=1.7 shellcheck
+}
+
 # Ubuntu's Chromium is a snap, which runs in no container, so there Playwright fetches its own.
 install_browser() {
   if command -v chromium >/dev/null; then

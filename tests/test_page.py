@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from harness import Server, models
+from harness import Server, models, pdfs
 from harness.browser import ask, chromium, launch, send
 from harness.pictures import encode, noise
 from harness.server import wait_until
@@ -136,7 +136,7 @@ def test_the_panels_show_the_cache_in_use_shared_prefixes_and_each_lease(page, s
         expect(page.locator("#fill")).to_have_text("0 of 4,096 tokens in use")
         expect(page.locator("#leases li")).to_have_count(0)
         opening = {"role": "system", "content": "Everybody reads this. " * 20}
-        with server.try_chat([opening, {"role": "user", "content": "Talk."}], stream=True, **ENDLESS) as talking:
+        with server.try_chat([opening, {"role": "user", "content": "Talk."}], stream=True, **ENDLESS):
             expect(page.locator("#fill")).to_have_text(re.compile(r"^[\d,]{3,} of"))
             expect(page.locator("#shared")).to_have_text("No prefix is shared now.")
             cached = server.chat([opening, {"role": "user", "content": "And you?"}]).timings["cache_n"]
@@ -260,6 +260,16 @@ def test_a_file_that_is_no_picture_is_refused_at_once_by_name(page, server):
         re.compile(r"notes cannot.*\sempty cannot.*\scut is a damaged image.$")
     )
     expect(page.locator("#attached button")).to_have_text(["scan", ""])
+
+
+def test_a_pdf_reaches_the_model_and_stays_in_the_chat(page, server):
+    bodies = visit(page, server)
+    choose_files(page, **{"report.pdf": pdfs.typeset("Quarterly figures")})
+    expect(page.locator("#attached")).to_have_text("report.pdf")
+    ask(page, "Sum it up.")
+    expect(page.locator(".assistant .note")).to_contain_text("swap")
+    expect(page.locator(".user .file")).to_have_text("report.pdf")
+    assert "Quarterly figures" in server.post("/apply-template", bodies[0]).json()["prompt"]
 
 
 @pytest.mark.parametrize("width", [1280, 360])

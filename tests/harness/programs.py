@@ -14,7 +14,7 @@ from harness.server import PATIENCE, wait_until
 
 
 def find(name: str) -> str | None:
-    return shutil.which(name, path=f"{CACHE / 'conda/bin'}:{os.environ['PATH']}:/usr/sbin")
+    return shutil.which(name, path=f"{CACHE / 'conda/bin'}:{CACHE / 'linters/bin'}:{os.environ['PATH']}:/usr/sbin")
 
 
 def program(name: str) -> str:

@@ -10,6 +10,8 @@ use sublet_ggml::{Error, Result};
 use sublet_memo::Memo;
 
 const STEP: &str = "cannot compile a kernel";
+const MISSING: &str = "CUDA's libnvrtc is neither beside the binary nor on the library path; deploy/build-cuda-plugin \
+                       and the wheel bring it";
 
 type Program = *mut c_void;
 type Strings = *const *const c_char;
@@ -22,7 +24,7 @@ static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| {
 /// # Safety
 /// The library's function of this name has the type `F`.
 unsafe fn function<F: Copy>(name: &str) -> Result<F> {
-    let library = LIBRARY.as_ref().ok_or_else(|| Error::new(STEP, "CUDA's libnvrtc is not on the library path"))?;
+    let library = LIBRARY.as_ref().ok_or_else(|| Error::new(STEP, MISSING))?;
     // SAFETY: by the caller's promise, and the library is never unloaded.
     unsafe { library.get::<F>(name.as_bytes()) }.map(|symbol| *symbol).map_err(|cause| Error::new(STEP, cause))
 }
