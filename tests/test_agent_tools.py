@@ -30,6 +30,7 @@ from harness.dialects import (
     usage,
 )
 from harness.scripted import PAINT, SAND, rendered
+from models.scripted import IDS
 
 RED = {"colour": "red", "coats": 2}
 FLAT_SAND = {"type": "function", **SAND["function"]}
@@ -143,10 +144,23 @@ def test_functions_are_answered_with_a_function_call(qwen):
     assert "<function=paint>" in prompt and "<tool_response>\ndry" in prompt
 
 
-def test_only_the_allowed_tools_are_offered(qwen):
-    choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "sand"}]}
-    body = body_of(RESPONSES, [ASK], tools=[FLAT_PAINT, FLAT_SAND], tool_choice=choice)
-    assert_same_prompt(qwen, RESPONSES, body, [ASK], tools=[SAND])
+def allowing(*names, mode="auto"):
+    return {"type": "allowed_tools", "mode": mode, "tools": [{"type": "function", "name": name} for name in names]}
+
+
+def test_tools_that_are_not_allowed_stay_in_the_prompt_and_cannot_be_called(qwen):
+    def called(choice):
+        body = body_of(RESPONSES, [ASK], "call", "bare call", tools=[FLAT_PAINT, FLAT_SAND], tool_choice=choice)
+        assert_same_prompt(qwen, RESPONSES, body, [ASK], tools=[PAINT, SAND])
+        # Left to itself, the model paints.
+        body["logit_bias"][str(IDS[b"\n<function=paint"])] = 1
+        return [item["name"] for item in answer(qwen, RESPONSES, body)["output"] if item["type"] == "function_call"]
+
+    assert called(allowing("paint", "sand")) == ["paint"]
+    assert called(allowing("sand")) == called(allowing("sand", mode="required")) == ["sand"]
+    assert called(allowing()) == []
+    body = body_of(RESPONSES, [ASK], tools=[FLAT_PAINT], tool_choice=allowing("sand", mode="required"))
+    assert "allows none" in complaint(qwen, RESPONSES, body)
 
 
 def test_a_request_to_warm_the_cache_writes_nothing(qwen):

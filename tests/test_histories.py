@@ -62,6 +62,35 @@ def test_a_full_context_is_reported_in_the_words_that_clients_compact_on(qwen, s
         assert re.match(words, complaint(qwen, RESPONSES, body_of(RESPONSES, TOO_LONG)))
 
 
+def assert_told_to_compact(route, response, status=400):
+    if route == RESPONSES:
+        last = list(events(response))[-1]
+        assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
+        return
+    message = response.json()["error"]["message"]
+    assert response.status_code == status and "exceeds the available context size" in message
+    assert message.startswith("prompt is too long") == (route == MESSAGES)
+    # Hermes would take such a number for the size of the context.
+    assert not re.search(r"\d{4}", message)
+
+
+def test_the_number_of_messages_is_limited_only_by_the_context(qwen):
+    body = body_of(CHAT, [GO_ON, YES] * 3000 + [ASK], verbose=True)
+    assert answer(qwen, f"{CHAT}/input_tokens", body)["prompt"].count("Go on.") == 3000
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_every_limit_that_a_conversation_can_grow_into_has_the_words_that_clients_compact_on(gemma, route):
+    # Gemma's template looks back over all messages for each one.
+    for turns in (2100, CONTEXT // 2):
+        response = gemma.post(route, body_of(route, [GO_ON, YES] * turns + [ASK], stream=True), stream=True)
+        assert_told_to_compact(route, response)
+    # These are refused unread, so only Codex's header shows that it waits for events.
+    for body, status in [(b" " * (129 << 20), 413), (b'{"input": [' + b"0," * 2_000_001 + b"0]}", 400)]:
+        response = gemma.post(route, data=body, headers={"Accept": "text/event-stream"}, stream=True)
+        assert_told_to_compact(route, response, status)
+
+
 @pytest.mark.parametrize(
     ("part", "cause"),
     [

@@ -62,7 +62,7 @@ def read_again_and_again(schema):
 
 HTTP = {
     "body": (lambda: (bytes(MIB) for _ in range(1024)), 413, "128 MiB"),
-    "values": (lambda: b'{"a": [' + b"0," * 20_000_000 + b"0]}", 400, "2000000"),
+    "values": (lambda: b'{"a": [' + b"0," * 20_000_000 + b"0]}", 400, "2 million"),
     "JSON depth": (lambda: b'{"a": ' + b"[" * 10_000_000, 400, "limit of 100"),
     "schema depth": (body(json_schema=nested(70)), 400, "64"),
     "schema size": (body(json_schema=optional_properties(20_000)), 400, "too large"),
@@ -75,7 +75,7 @@ HTTP = {
     "pictures": (body([user(*[png_header(8000, 8000)] * 257)]), 400, "256"),
     "pixels": (body([user(png_header(60_000, 60_000))]), 400, "limit"),
     "side": (body([user(png_header(100_000, 1))]), 400, "limit"),
-    "messages": (body([user("Hi")] * 4097), 400, "4096"),
+    "messages": (body([user("Hi")] * 4097), 400, "more messages"),
     "prompt": (body("a b " * 250_000), 400, "context"),
     "one word": (body("a" * 10_000_000), 400, "context"),
     "stop strings": (body(stop=[str(n) for n in range(1025)]), 400, "1024"),

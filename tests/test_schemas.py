@@ -72,6 +72,22 @@ CHOSEN = [
         {"anyOf": [of(kind={"const": "n"}, a=WHOLE), of(kind={"const": "s"}, a=TEXT)]},
         [{"a": 5, "kind": "n"}, {"a": "5", "kind": "s"}],
     ),
+    (
+        of(a={"anyOf": [TEXT | {"maxLength": 2}, WHOLE | {"minimum": 100, "maximum": 500}]}),
+        [{"a": "12"}, {"a": 123}, {"a": 999}, {"a": "1234"}],
+    ),
+    (
+        of(a={"anyOf": [TEXT | {"pattern": "^[^a]{5,}$"}, WHOLE, {"type": "array", "items": WHOLE}]}),
+        [{"a": 12}, {"a": [1, 2]}, {"a": "[not closed"}, {"a": ["a"]}, {"a": "[a]"}],
+    ),
+    (
+        {"type": "object", "additionalProperties": {"type": ["string", "integer"], "maxLength": 3}},
+        [dict.fromkeys(MANY[:8], 1) | {"last": 12345}],
+    ),
+    (
+        {"anyOf": [of(a=WHOLE | {"maximum": 9}, b=TEXT), of(a=TEXT, b={"type": "null"})]},
+        [{"a": 5, "b": "text"}, {"a": 50, "b": "text"}],
+    ),
     (of(**dict.fromkeys(MANY, WHOLE)) | {"required": MANY}, [dict.fromkeys(MANY, 1), dict.fromkeys(MANY[:-1], 1)]),
     (of(**dict.fromkeys(MANY, WHOLE)), [dict.fromkeys(reversed(MANY), 1)]),
 ]
@@ -130,13 +146,6 @@ def write(request, tmp_path_factory):
         assert "not held to its schema" not in server.log
 
 
-def is_sound(write, schema, value):
-    # An argument that may be a string or another value is free if it begins like that value.
-    is_free = any(isinstance(field, str) and field.startswith(tuple("-0123456789{[")) for field in value.values())
-    has_choice = any("anyOf" in one for one in [schema, *schema.get("properties", {}).values()])
-    return is_valid(schema, value) or (write.form == "XML" and has_choice and is_free)
-
-
 def test_each_value_that_the_schema_allows_reaches_the_client(write):
     for number, (schema, values) in enumerate(CASES):
         schema = for_unseen_schema(schema) if write.form == "response_format" else schema
@@ -154,7 +163,7 @@ def test_a_model_that_wants_a_forbidden_value_ends_with_an_allowed_one_or_not_at
     assert len(barred) > SCHEMAS
     for schema, value in barred:
         got = write(schema, value)
-        assert got is None or is_sound(write, schema, got), (schema, value, got)
+        assert got is None or is_valid(schema, got), (schema, value, got)
 
 
 def test_a_model_that_writes_at_random_ends_only_with_allowed_values(write):
@@ -165,7 +174,7 @@ def test_a_model_that_writes_at_random_ends_only_with_allowed_values(write):
         choice = {} if write.form == "response_format" else {"tool_choice": "required"}
         bias = closers | {str(write.parrot.ids[b"<|endoftext|>"]): 30}
         got = write(schema, None, logit_bias=bias, temperature=1, top_k=0, seed=seed, max_tokens=120, **choice)
-        assert got is None or is_sound(write, schema, got), (schema, got)
+        assert got is None or is_valid(schema, got), (schema, got)
         ended += got is not None
     assert ended >= len(CASES) // 4
 

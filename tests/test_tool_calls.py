@@ -6,7 +6,7 @@ import pytest
 
 from harness import scripted
 from harness.scripted import PAINT, SAND, options, refusal, rendered, say, tool, whole
-from models.scripted import IDS, only
+from models.scripted import IDS, RED_WALL, SURE, only
 
 RED = ("paint", {"colour": "red", "coats": 2})
 BLUE = ("paint", {"colour": "blue", "coats": 1})
@@ -212,3 +212,12 @@ def test_names_and_definitions_that_look_alike_stay_apart(qwen, name):
         spell_it = only("greeting") | {str(IDS[b"\n<function=paint"]): -100} | {str(b): 1 for b in called.encode()}
         said = whole(qwen, "Go.", think=False, logit_bias=spell_it, **fields)
         assert said.arguments == [(called, {"颜色": first, "层数": first + 1})]
+
+
+def test_a_high_limit_on_the_length_of_an_argument_holds(qwen):
+    paint = tool("paint", colour={"type": "string", "maxLength": 5000})
+    # The model would write brackets for ever.
+    bias = only("call") | {str(IDS[b"[" * 51]): SURE / 2, str(IDS[RED_WALL[-1].encode()]): -SURE}
+    said = whole(qwen, "Paint.", think=False, tools=[paint], logit_bias=bias, max_tokens=180)
+    colour, _ = json.JSONDecoder().raw_decode(said.calls[0][1].removeprefix('{"colour":'))
+    assert colour.startswith("red[[") and len(colour) == 5000

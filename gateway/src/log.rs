@@ -139,7 +139,7 @@ impl Drop for ReplyLine {
 pub fn kind(error: &Error) -> &'static str {
     match error {
         Error::Invalid(_) => "invalid",
-        Error::ContextExceeded { .. } => "context_exceeded",
+        Error::ContextExceeded { .. } | Error::TooLarge(_) => "context_exceeded",
         Error::Unsupported(_) => "unsupported",
         Error::Busy(_) => "busy",
         Error::Unavailable(_) => "unavailable",

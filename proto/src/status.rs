@@ -7,13 +7,15 @@ use tonic::{Code, Status};
 
 const PROMPT_TOKENS: &str = "sublet-prompt-tokens";
 const CONTEXT_TOKENS: &str = "sublet-context-tokens";
+/// Holds the length of the cause, with which the message begins.
+const TOO_LARGE: &str = "sublet-too-large";
 /// The message travels in a header, percent-encoded, and clients drop headers past 8 KiB.
 const MAX_MESSAGE_BYTES: usize = 2000;
 
 /// The status that [`from_status`] turns back into `error`.
 pub fn to_status(error: Error) -> Status {
     let code = match error {
-        Error::Invalid(_) | Error::ContextExceeded { .. } => Code::InvalidArgument,
+        Error::Invalid(_) | Error::ContextExceeded { .. } | Error::TooLarge(_) => Code::InvalidArgument,
         Error::Unsupported(_) => Code::Unimplemented,
         Error::Busy(_) => Code::ResourceExhausted,
         Error::Unavailable(_) => Code::Unavailable,
@@ -26,6 +28,9 @@ pub fn to_status(error: Error) -> Status {
         status.metadata_mut().insert(PROMPT_TOKENS, prompt.0.into());
         status.metadata_mut().insert(CONTEXT_TOKENS, context.0.into());
     }
+    if let Error::TooLarge(cause) = error {
+        status.metadata_mut().insert(TOO_LARGE, cause.len().into());
+    }
     status
 }
 
@@ -35,9 +40,13 @@ pub fn from_status(status: Status, service: &str) -> Error {
     if status.source().is_some() || matches!(status.code(), Code::Unknown | Code::Cancelled) {
         return Error::Unavailable(format!("the {service} is not running, or stopped during the request"));
     }
-    let count = |key| status.metadata().get(key)?.to_str().ok()?.parse().ok().map(TokenCount);
+    let number = |key| status.metadata().get(key)?.to_str().ok()?.parse::<u32>().ok();
+    let count = |key| number(key).map(TokenCount);
     if let (Some(prompt), Some(context)) = (count(PROMPT_TOKENS), count(CONTEXT_TOKENS)) {
         return Error::ContextExceeded { prompt, context };
+    }
+    if let Some(cause) = number(TOO_LARGE).and_then(|length| status.message().get(..length as usize)) {
+        return Error::TooLarge(cause.to_owned());
     }
     let message = status.message().to_owned();
     match status.code() {

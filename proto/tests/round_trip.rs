@@ -97,6 +97,7 @@ prop_compose! {
             select(vec![ToolChoice::Auto, ToolChoice::None, ToolChoice::Required]),
             TEXT.prop_map(ToolChoice::Named),
         ],
+        allowed_tools in vec(TEXT, 0..3),
         variables in vec((TEXT, TEXT.prop_map(Value::String)), 0..3),
         effort in option::of(TEXT),
         format in option::of(select(&[ReasoningFormat::Separate, ReasoningFormat::Inline, ReasoningFormat::Legacy][..])),
@@ -107,7 +108,7 @@ prop_compose! {
         let reasoning = Reasoning { enabled, effort, budget, format };
         Chat {
             messages, tools, tool_choice, parallel_tool_calls, template_variables, reasoning, add_generation_prompt,
-            continue_final_message,
+            continue_final_message, allowed_tools,
         }
     }
 }
@@ -211,7 +212,7 @@ proptest! {
 
     #[test]
     fn an_error_survives_its_headers(text in TEXT, prompt in count(), context in count()) {
-        let worded = [Error::Invalid, Error::Unsupported, Error::Busy, Error::Unavailable, Error::Internal];
+        let worded = [Error::Invalid, Error::TooLarge, Error::Unsupported, Error::Busy, Error::Unavailable, Error::Internal];
         for error in worded.map(|kind| kind(text.clone())).into_iter().chain([Error::ContextExceeded { prompt, context }]) {
             let response = to_status(error.clone()).into_http::<()>();
             prop_assert_eq!(from_status(Status::from_header_map(response.headers()).unwrap(), "decoder"), error);

@@ -1,5 +1,6 @@
 //! The checks on a request that every dialect shares.
 
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
@@ -21,6 +22,10 @@ pub fn check<M>(request: &mut Request<M>) -> Result<(), Error> {
 }
 
 fn check_chat(chat: &Chat) -> Result<(), Error> {
+    let names: HashSet<_> = chat.tools.iter().map(|tool| &tool.name).collect();
+    if let Some(name) = chat.allowed_tools.iter().find(|name| !names.contains(name)) {
+        return Err(Error::Invalid(format!("allowed_tools names {name:?}, which is not among the tools")));
+    }
     let refusal = match &chat.tool_choice {
         _ if chat.messages.is_empty() => "messages must not be empty".to_owned(),
         _ if chat.add_generation_prompt == Some(true) && chat.continue_final_message == Some(true) => {

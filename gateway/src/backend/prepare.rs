@@ -55,7 +55,7 @@ impl Backend {
             *bytes += outcome.as_ref().map_or(0, |pieces| pieces.iter().map(Piece::size).sum());
             if *bytes > limits::BODY_BYTES {
                 let limit = limits::BODY_BYTES >> 20;
-                return Err(Error::Invalid(format!("the request's pictures add up to more than {limit} MiB")));
+                return Err(Error::TooLarge(format!("the pictures add up to more than {limit} MiB")));
             }
             omissions.record(outcome)?;
         }

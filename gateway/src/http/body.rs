@@ -52,10 +52,8 @@ fn check_size(text: &str) -> Result<(), Error> {
             return Err(Error::Invalid(format!("the body's JSON is nested past the limit of {}", limits::JSON_DEPTH)));
         }
         if values > limits::JSON_VALUES {
-            return Err(Error::Invalid(format!(
-                "the body has more JSON values than the limit of {}",
-                limits::JSON_VALUES
-            )));
+            let millions = limits::JSON_VALUES / 1_000_000;
+            return Err(Error::TooLarge(format!("the body has more than {millions} million JSON values")));
         }
     }
     Ok(())

@@ -132,10 +132,9 @@ impl Conversation {
         }
     }
 
-    pub fn finish(self) -> (Request<Picture>, Callees) {
-        let (tools, callees) = self.tools.close(&self.chat.tool_choice);
-        let input = Input::Chat(Chat { tools, ..self.chat });
-        (Request { input, media: self.pictures, options: self.options }, callees)
+    pub fn finish(mut self) -> (Request<Picture>, Callees) {
+        let callees = self.tools.close(&mut self.chat);
+        (Request { input: Input::Chat(self.chat), media: self.pictures, options: self.options }, callees)
     }
 }
 

@@ -9,6 +9,7 @@ use serde_json::json;
 use sublet_domain::{Error, TokenCount};
 
 const RETRY_SECONDS: u32 = 1;
+const TOO_LONG: &str = "exceed_context_size_error";
 
 /// The object under `error`. A response carries it as an extension too, for a dialect that spells it differently.
 #[derive(Clone, Debug, Serialize)]
@@ -37,6 +38,11 @@ impl ApiError {
         };
         Self { code: status.as_u16(), message: message.into(), kind, n_prompt_tokens: None, n_ctx: None }
     }
+
+    /// Whether an agent should shorten its history.
+    pub fn is_too_long(&self) -> bool {
+        self.kind == TOO_LONG
+    }
 }
 
 impl From<Error> for ApiError {
@@ -45,11 +51,12 @@ impl From<Error> for ApiError {
         match error {
             Error::Invalid(_) => with(StatusCode::BAD_REQUEST),
             Error::ContextExceeded { prompt, context } => Self {
-                kind: "exceed_context_size_error",
+                kind: TOO_LONG,
                 n_prompt_tokens: Some(prompt),
                 n_ctx: Some(context),
                 ..with(StatusCode::BAD_REQUEST)
             },
+            Error::TooLarge(_) => Self { kind: TOO_LONG, ..with(StatusCode::BAD_REQUEST) },
             Error::Unsupported(_) => with(StatusCode::NOT_IMPLEMENTED),
             Error::Busy(_) => with(StatusCode::TOO_MANY_REQUESTS),
             Error::Unavailable(_) => with(StatusCode::SERVICE_UNAVAILABLE),

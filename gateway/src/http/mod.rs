@@ -62,6 +62,7 @@ pub fn routes(backend: &Arc<Backend>, bodies: Budget) -> Router {
         .layer(from_fn(log::layer))
         .layer(from_fn_with_state(Origins::new(config), cors::layer))
         .layer(from_fn_with_state(Keys::new(&config.api_keys), key::layer))
+        .layer(from_fn(responses::error_layer))
         .layer(from_fn_with_state(bodies, buffer::layer))
         .layer(DefaultBodyLimit::disable());
     Router::new()

@@ -1,9 +1,9 @@
 //! A request's tools. A model knows only functions with flat names, so every other form is turned into one, and back.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use serde_json::{Map, Value, json};
-use sublet_domain::{Error, Tool, ToolChoice};
+use sublet_domain::{Chat, Error, Tool, ToolChoice};
 
 use super::field::Field;
 
@@ -41,6 +41,8 @@ pub struct Toolbox {
     callees: Callees,
     /// The tools whose definition stands in a message.
     defined: HashSet<usize>,
+    /// The places of the only tools that may be called, unless there are none.
+    allowed: BTreeSet<usize>,
     left_out: Vec<String>,
     /// Whether the vendor's servers were to find the deferred tools.
     lacks_search: bool,
@@ -140,7 +142,7 @@ impl Toolbox {
         }
     }
 
-    /// Keeps only the tools that `allowed` lists, each by its name, its namespace or its type.
+    /// Lets the model call only the tools that `allowed` lists, each by its name, its namespace or its type.
     fn allow(&mut self, allowed: &Field) -> Result<ToolChoice, Error> {
         let mut names = HashSet::new();
         for tool in allowed.get::<Vec<Field>>("tools")? {
@@ -149,32 +151,38 @@ impl Toolbox {
                 Some(kind) => Callee::plain(kind),
             });
         }
-        self.places.retain(|callee, _| {
+        let is_listed = |callee: &Callee| {
             names.contains(callee) || callee.namespace.as_deref().is_some_and(|it| names.contains(&Callee::plain(it)))
-        });
+        };
+        self.allowed = self.places.iter().filter(|(callee, _)| is_listed(callee)).map(|(_, &place)| place).collect();
         let mode = allowed.at("mode")?;
-        match mode.read()? {
-            None | Some("auto") => Ok(ToolChoice::Auto),
-            Some("required") => Ok(ToolChoice::Required),
-            Some(_) => Err(mode.expected("auto or required")),
+        match (mode.read()?, self.allowed.is_empty()) {
+            (None | Some("auto"), true) => Ok(ToolChoice::None),
+            (None | Some("auto"), false) => Ok(ToolChoice::Auto),
+            (Some("required"), true) => Err(allowed.refusal("requires a call, but allows none of the tools")),
+            (Some("required"), false) => Ok(ToolChoice::Required),
+            (Some(_), _) => Err(mode.expected("auto or required")),
         }
     }
 
-    /// The tools for the model, and the way back to the client's.
-    pub fn close(self, choice: &ToolChoice) -> (Vec<Tool>, Callees) {
+    /// Gives `chat` its tools, and returns the way back to the client's.
+    pub fn close(mut self, chat: &mut Chat) -> Callees {
         if !self.left_out.is_empty() {
             let kinds = &self.left_out[..self.left_out.len().min(10)];
             tracing::info!("left out tools that only the vendor's servers can run: {kinds:?}");
         }
-        let allowed: HashSet<_> = self.places.into_values().collect();
-        let mut tools: Vec<_> = self.tools.into_iter().enumerate().filter(|(at, _)| allowed.contains(at)).collect();
         // A template explains how to call tools only if it lists some.
-        let lists_all = self.lacks_search || tools.iter().all(|(_, tool)| tool.deferred);
-        for (place, tool) in &mut tools {
-            let is_demanded = matches!(choice, ToolChoice::Named(name) if *name == tool.name);
-            tool.deferred &= !lists_all && (!is_demanded || self.defined.contains(place));
+        let lists_all = self.lacks_search || self.tools.iter().all(|tool| tool.deferred);
+        let is_unseen = |&place: &usize| self.tools[place].deferred && !self.defined.contains(&place);
+        let demands_unseen = chat.tool_choice == ToolChoice::Required && self.allowed.iter().all(is_unseen);
+        for (place, tool) in self.tools.iter_mut().enumerate() {
+            let is_demanded = matches!(&chat.tool_choice, ToolChoice::Named(name) if *name == tool.name)
+                || demands_unseen && self.allowed.contains(&place);
+            tool.deferred &= !lists_all && (!is_demanded || self.defined.contains(&place));
         }
-        (tools.into_iter().map(|(_, tool)| tool).collect(), self.callees)
+        chat.allowed_tools = self.allowed.iter().map(|&place| self.tools[place].name.clone()).collect();
+        chat.tools = self.tools;
+        self.callees
     }
 }
 

@@ -26,6 +26,7 @@ const RUNS: usize = 9;
 struct Row<'a> {
     best: &'a [(Token, f32)],
     all: &'a mut [f32],
+    copy: &'a mut Vec<f32>,
 }
 
 impl Logits for Row<'_> {
@@ -34,9 +35,12 @@ impl Logits for Row<'_> {
     }
 
     fn all(&mut self) -> &[f32] {
-        self.all.fill(0.0);
         self.best.iter().for_each(|&(token, logit)| self.all[token.0 as usize] = logit);
-        self.all
+        // A runner has to copy the row from the device.
+        self.copy.clear();
+        self.copy.extend_from_slice(self.all);
+        self.best.iter().for_each(|&(token, _)| self.all[token.0 as usize] = -1.0);
+        self.copy
     }
 }
 
@@ -55,13 +59,14 @@ fn measure(prompter: &Prompter, request: &Request<Media>, reply: &str, stray: us
         }
         rows.push(best);
     }
-    let (mut least, mut all) = ([Duration::MAX; 2], vec![0.0; vocabulary.size()]);
+    let mut all: Vec<f32> = (0..vocabulary.size()).map(|_| dice.random_range(-10.0..0.0)).collect();
+    let (mut least, mut copy) = ([Duration::MAX; 2], Vec::new());
     for _ in 0..RUNS {
         let start = Instant::now();
         let mut sampler = prompter.prepare(request, &AtomicBool::new(false))?.sampler;
         let prepared = start.elapsed();
         for best in &rows {
-            if sampler.sample(&mut Row { best, all: &mut all })?.token != best[0].0 {
+            if sampler.sample(&mut Row { best, all: &mut all, copy: &mut copy })?.token != best[0].0 {
                 return Err("the grammar has barred a token of the reply".into());
             }
         }
@@ -100,6 +105,8 @@ fn main() -> Result<()> {
     let tool =
         |n| Tool { name: format!("tool{n}"), description: String::new(), parameters: item.clone(), deferred: false };
     let tools: Vec<_> = (0..30).map(tool).collect();
+    let mut bounded = tools.clone();
+    bounded.iter_mut().for_each(|tool| tool.parameters["properties"]["note"]["maxLength"] = 100_000.into());
     let arguments = [("count", "7"), ("note", &records[..]), ("name", "Wall")];
     let arguments = arguments.map(|(key, value)| format!("<parameter={key}>\n{value}\n</parameter>\n")).concat();
     let call = format!("<tool_call>\n<function=tool7>\n{arguments}</function>\n</tool_call>");
@@ -109,7 +116,9 @@ fn main() -> Result<()> {
         ("Free text", request(Vec::new(), None), &records, usize::MAX),
         ("Under a schema", request(Vec::new(), Some(&schema)), &records, usize::MAX),
         ("The same, with 1 token in 50 refused", request(Vec::new(), Some(&schema)), &records, 50),
+        ("The same, with every token refused", request(Vec::new(), Some(&schema)), &records, 1),
         ("A call of one of 30 tools", request(tools, None), &call, usize::MAX),
+        ("The same, with a `maxLength` of 100,000", request(bounded, None), &call, usize::MAX),
     ] {
         let [prepared, token] = measure(&prompter, &request, reply, stray)?;
         println!("| {name} | {prepared:.1?} | {token:.1?} |");

@@ -11,6 +11,8 @@ pub struct Chat {
     pub tools: Vec<Tool>,
     /// Whether the reply may or must call one.
     pub tool_choice: ToolChoice,
+    /// The names of the only tools that it may call, unless there are none. The prompt lists the others too.
+    pub allowed_tools: Vec<String>,
     /// Whether one reply may hold several calls. By default, if the template can.
     pub parallel_tool_calls: Option<bool>,
     /// Extra variables for the template, such as `enable_thinking`.

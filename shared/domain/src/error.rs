@@ -16,6 +16,10 @@ pub enum Error {
         /// The context's length.
         context: TokenCount,
     },
+    /// The request is past another limit that a conversation reaches by growing, so it has the same words. Agents take
+    /// four digits in a row for the context's size, so the cause writes its numbers with commas.
+    #[error("{0}, so the request exceeds the available context size")]
+    TooLarge(String),
     /// The server was not started for this kind of request.
     #[error("{0}")]
     Unsupported(String),

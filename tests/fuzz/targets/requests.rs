@@ -73,7 +73,7 @@ fn read_in_every_dialect(body: &http::field::Field) -> Result<(), Error> {
 }
 
 fn blames_the_caller(outcome: Result<(), Error>) {
-    assert!(matches!(outcome, Ok(()) | Err(Error::Invalid(_) | Error::Unsupported(_))), "{outcome:?}");
+    assert!(matches!(outcome, Ok(()) | Err(Error::Invalid(_) | Error::TooLarge(_) | Error::Unsupported(_))), "{outcome:?}");
 }
 
 fuzz_target!(|body: &[u8]| {

@@ -62,6 +62,8 @@ fn error(mut error: ApiError) -> Value {
     if let (Some(prompt), Some(context)) = (error.n_prompt_tokens, error.n_ctx) {
         let maximum = context.0.min(prompt.0.saturating_sub(1));
         error.message = format!("prompt is too long: {prompt} tokens > {maximum} maximum");
+    } else if error.is_too_long() {
+        error.message = format!("prompt is too long: {}", error.message);
     }
     let kind = match error.code {
         400 => "invalid_request_error",

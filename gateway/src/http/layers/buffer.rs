@@ -9,6 +9,7 @@ use axum::response::Response;
 use bytes::Bytes;
 use http::StatusCode;
 use http_body_util::BodyExt;
+use sublet_domain::Error;
 
 use crate::http::error::ApiError;
 use crate::limits;
@@ -38,7 +39,7 @@ impl Budget {
     pub async fn read(&self, body: &mut Body) -> Result<(Bytes, Share), ApiError> {
         let too_large = || {
             let message = format!("the body is larger than the limit of {} MiB", limits::BODY_BYTES >> 20);
-            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+            ApiError { code: StatusCode::PAYLOAD_TOO_LARGE.as_u16(), ..Error::TooLarge(message).into() }
         };
         let stalled = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the rest of the body did not arrive in time");
         if body.size_hint().lower() > limits::BODY_BYTES as u64 {

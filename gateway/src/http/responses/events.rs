@@ -93,7 +93,7 @@ impl Writer<'_> {
     /// Agents look into the response, and the SDK raises on a member named `error`.
     fn fail(&mut self, error: &ApiError) {
         let mut response = self.outline.with_status("failed");
-        let code = if error.n_ctx.is_some() { "context_length_exceeded" } else { "server_error" };
+        let code = if error.is_too_long() { "context_length_exceeded" } else { "server_error" };
         response["error"] = json!({ "code": code, "message": error.message });
         self.send("failed", json!({ "response": response, "error": error }));
     }

@@ -5,15 +5,19 @@ mod output;
 mod request;
 
 use axum::Json;
-use axum::extract::State;
-use axum::response::IntoResponse;
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use serde_json::Value;
+use http::header::ACCEPT;
+use serde_json::{Map, Value};
 use sublet_domain::Error;
 
 use self::events::Events;
 use self::output::Outline;
+use super::error::ApiError;
 use super::field::Field;
+use super::tools::Callees;
 use super::{Answer, Shared, blocks, body, count, sse};
 
 pub async fn create(State(backend): Shared, body: Bytes) -> Answer {
@@ -23,7 +27,7 @@ pub async fn create(State(backend): Shared, body: Bytes) -> Answer {
     let replies = match (request.options.stream, backend.reply(request).await) {
         (true, Ok(replies)) => return Ok(sse::respond(replies, Events::new(outline, timings_per_token))),
         // Codex knows a full context only as an event.
-        (true, Err(full @ Error::ContextExceeded { .. })) => {
+        (true, Err(full @ (Error::ContextExceeded { .. } | Error::TooLarge(_)))) => {
             return Ok(sse::refuse(full.into(), Events::new(outline, timings_per_token)));
         }
         (_, replies) => replies?,
@@ -38,4 +42,15 @@ pub async fn count_tokens(State(backend): Shared, body: Bytes) -> Answer<Json<Va
     let mut count = count::tokens(&backend, request, verbose).await?;
     count["object"] = "response.input_tokens".into();
     Ok(Json(count))
+}
+
+/// Turns the refusal of a body that is too large to read into an event, if the caller's header asks for events.
+pub async fn error_layer(request: Request, next: Next) -> Response {
+    let wants_events = request.uri().path().ends_with("/responses")
+        && request.headers().get(ACCEPT).is_some_and(|types| types == "text/event-stream");
+    let response = next.run(request).await;
+    match response.extensions().get::<ApiError>().filter(|error| wants_events && error.is_too_long()) {
+        Some(error) => sse::refuse(error.clone(), Events::new(Outline::new("", Map::new(), Callees::default()), false)),
+        None => response,
+    }
 }

@@ -4,7 +4,8 @@
 //! that a key which the model writes late is lost, and it knows no syntax but JSON.
 //!
 //! The lexer is greedy and never goes back. So blanks belong to the signs beside them, and a text that has no quotes
-//! is one lexeme with the tag that ends it.
+//! is one lexeme with the tag that ends it. Where such a text competes with a JSON value, the value stands behind
+//! [`FORK`], and the matcher follows both.
 
 use std::collections::HashMap;
 
@@ -14,6 +15,8 @@ use serde_json::{Value, json};
 use super::shape::{Array, Kind, Length, Number, Object, Shape, Shapes, Text};
 use crate::format::{CallSyntax, Frame, Piece, Tagged, Wrapper};
 
+/// A token that no model writes. The matcher puts it wherever the grammar takes it, and also goes on without it.
+pub const FORK: &str = "<fork>";
 /// How many keys of an object a rule's parameter can tell apart.
 const BITS: usize = 64;
 const PRELUDE: &str = r#"%llguidance {"no_forcing": true, "ignore_once": true}
@@ -42,8 +45,13 @@ pub fn of_json(shapes: &Shapes, shape: Shape) -> String {
     lark.finish(&start)
 }
 
-/// The grammar of one call of any of `tools`, or of several.
-pub fn of_calls(shapes: &Shapes, tools: &[(String, Shape)], syntax: &CallSyntax, several: bool) -> String {
+/// The grammar of one call of any of `tools`, or of several, and the text before its forks if it has any.
+pub fn of_calls(
+    shapes: &Shapes,
+    tools: &[(String, Shape)],
+    syntax: &CallSyntax,
+    several: bool,
+) -> (String, Option<String>) {
     let mut lark = Lark::new(shapes, syntax.tagged.as_ref());
     let (mut firsts, mut nexts) = (Vec::new(), Vec::new());
     for (name, shape) in tools {
@@ -57,7 +65,8 @@ pub fn of_calls(shapes: &Shapes, tools: &[(String, Shape)], syntax: &CallSyntax,
     }
     let more = if nexts.is_empty() { String::new() } else { format!("({})*", nexts.join(" | ")) };
     let finish = lark.terminal(format!("(GAP | GAP {} GAP) & /(?s:.+)/", frame(&syntax.finish, "WORD")));
-    lark.finish(&format!("({}) {more} {finish}?", firsts.join(" | ")))
+    let before_fork = lark.before_fork.take();
+    (lark.finish(&format!("({}) {more} {finish}?", firsts.join(" | "))), before_fork)
 }
 
 struct Lark<'a> {
@@ -70,6 +79,7 @@ struct Lark<'a> {
     values: HashMap<Shape, String>,
     unwritten: Vec<Shape>,
     objects: usize,
+    before_fork: Option<String>,
 }
 
 /// How the members of an object are written: as values of their own, or as the arguments of a call.
@@ -83,7 +93,16 @@ enum Members<'a> {
 impl<'a> Lark<'a> {
     fn new(shapes: &'a Shapes, tagged: Option<&'a Tagged>) -> Self {
         let (names, values) = (HashMap::new(), HashMap::new());
-        Self { shapes, tagged, text: PRELUDE.into(), names, values, unwritten: Vec::new(), objects: 0 }
+        Self {
+            shapes,
+            tagged,
+            text: PRELUDE.into(),
+            names,
+            values,
+            unwritten: Vec::new(),
+            objects: 0,
+            before_fork: None,
+        }
     }
 
     fn finish(mut self, start: &str) -> String {
@@ -203,18 +222,23 @@ impl<'a> Lark<'a> {
             Kind::Literal(value) => self.spellings(value),
             Kind::Text(text) if !text.is_free() => {
                 let patterns = text.patterns.iter().map(|pattern| format!(" & {}", regex(&pattern.whole)));
-                // The lexer walks the whole length before the first token, which takes a second for 50,000.
-                const LONGEST_MOST: usize = 4096;
-                let length = Length { most: text.length.most.filter(|&most| most <= LONGEST_MOST), ..text.length };
-                format!("(/(?s:.{})/{})", repetitions(length), patterns.collect::<String>())
+                format!("(/(?s:.{})/{})", repetitions(text.length), patterns.collect::<String>())
             }
             _ => "ANY".into(),
         }
     }
 
     /// Any of `texts`, and then the first `end`.
+    ///
+    /// The lexer searches each intersection for a member. With `end` inside this one, that search would run through a
+    /// text's whole `maxLength`. For the same reason any bytes follow a barred `end`, which settles the matter at once.
     fn up_to(&mut self, texts: &[String], end: &str) -> String {
-        self.terminal(format!("(({0}) {1}) & ~(ANY {1} /(?s:.+)/)", texts.join(" | "), literal(end)))
+        // After a text that ends in one of these, `end` would be found too early.
+        let splits = end.char_indices().skip(1).map(|(at, _)| end.split_at(at));
+        let overlaps =
+            splits.filter(|(_, tail)| end.starts_with(tail)).map(|(head, _)| format!(" | {}", literal(head)));
+        let (texts, overlaps, end) = (texts.join(" | "), overlaps.collect::<String>(), literal(end));
+        self.terminal(format!(r#"(({texts}) & ~(ANY ({end} (~"")?{overlaps}))) {end}"#))
     }
 
     fn array(&mut self, array: &Array) -> String {
@@ -359,14 +383,10 @@ impl<'a> Lark<'a> {
             _ => kind.is_string() && tagged.string.is_some(),
         };
         let (texts, mut values): (Vec<_>, Vec<_>) = kinds.iter().partition(is_unescaped);
-        let mut texts: Vec<_> = texts.into_iter().map(|kind| self.unescaped(kind)).collect();
-        // The lexer cannot follow a text and a JSON value at once, so a text that looks like the value stands for it.
-        if tagged.is_untyped() && (has_rival || has_text(kinds)) {
-            texts.extend(values.drain(..).map(|kind| match kind {
-                Kind::Number(number) => if number.integer { "INTEGER" } else { "NUMBER" }.to_owned(),
-                Kind::Array(_) => r#""[" ANY "]""#.to_owned(),
-                _ => r#""{" ANY "}""#.to_owned(),
-            }));
+        let texts: Vec<_> = texts.into_iter().map(|kind| self.unescaped(kind)).collect();
+        if tagged.is_untyped() && kinds.iter().any(|kind| matches!(kind, Kind::Text(text) if text.is_free())) {
+            // Whatever another value would be written as is a text too.
+            values.clear();
         }
         if let Some(Wrapper { open, end, close }) = tagged.string.as_ref().filter(|_| !texts.is_empty()) {
             let (open, text, close) = (self.framed(open, key), self.up_to(&texts, end), self.framed(close, key));
@@ -375,8 +395,13 @@ impl<'a> Lark<'a> {
         if !values.is_empty() {
             let Wrapper { open, end, close } = &tagged.value;
             let end = if end.is_empty() { String::new() } else { literal(end) };
+            let forks = tagged.is_untyped() && (has_rival || has_text(kinds));
+            if let (true, Some(Piece::Text(before))) = (forks, open.pieces().last()) {
+                self.before_fork = Some(before.into());
+            }
+            let fork = if forks && self.before_fork.is_some() { FORK } else { "" };
             let (open, value, close) = (self.framed(open, key), self.kinds(&values), self.framed(close, key));
-            alternatives.push(format!("{open} {value} {end} {close}"));
+            alternatives.push(format!("{open} {fork} {value} {end} {close}"));
         }
         alternatives.join(" | ")
     }

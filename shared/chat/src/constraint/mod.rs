@@ -3,6 +3,7 @@
 mod gbnf;
 mod lark;
 mod matcher;
+mod parser;
 mod pattern;
 mod schema;
 mod shape;
@@ -10,7 +11,8 @@ mod shape;
 use sublet_domain::{Constraint, Error, Tool};
 use sublet_llama::Vocabulary;
 
-pub use self::matcher::{Compiler, Matcher};
+pub use self::matcher::Matcher;
+pub use self::parser::Compiler;
 use self::schema::{Rigour, Schemas};
 pub use self::shape::{Kind, Object, Shape, Shapes};
 use crate::format::CallSyntax;
@@ -43,7 +45,10 @@ impl Callable {
         };
         let mut tools: Vec<_> = tools.iter().map(read).collect();
         let shapes = schemas.shapes;
-        let compile = |tools: &[(String, Shape)]| compiler.compile(lark::of_calls(&shapes, tools, syntax, several));
+        let compile = |tools: &[(String, Shape)]| {
+            let (grammar, before_fork) = lark::of_calls(&shapes, tools, syntax, several);
+            compiler.compile(grammar, before_fork).map(Matcher::from)
+        };
         let matcher = compile(&tools).or_else(|_| {
             for tool in &mut tools {
                 if let Err(fault) = compile(std::slice::from_ref(tool)) {
@@ -75,8 +80,8 @@ pub fn content<'a>(
                 let example = "as when a `minItems` or `minimum` is above its maximum";
                 return Err(invalid(format!(" is matched by no value, {example}")));
             }
-            let matcher = compiler()?.compile(lark::of_json(&schemas.shapes, shape));
-            matcher.map_err(|fault| invalid(format!(" has no grammar: {fault}")))
+            let matcher = compiler()?.compile(lark::of_json(&schemas.shapes, shape), None);
+            matcher.map(Matcher::from).map_err(|fault| invalid(format!(" has no grammar: {fault}")))
         }
         Constraint::Grammar(text) => {
             let token = |name: &str| match vocabulary.tokenize(name, true).ok()?[..] {

@@ -1,5 +1,6 @@
 //! The form of a reply: how it thinks, the grammars that bind it, and what reads its tool calls.
 
+use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
 use sublet_domain::{Chat, Constraint, Error, ReasoningFormat, Token, Tool, ToolChoice};
@@ -171,7 +172,10 @@ fn callable_tools(chat: &Chat) -> Result<Vec<&Tool>, Error> {
         ToolChoice::Required if chat.tools.is_empty() => {
             Err(Error::Invalid("tool_choice demands a call, but there are no tools".into()))
         }
-        ToolChoice::Auto | ToolChoice::Required => Ok(chat.tools.iter().collect()),
+        ToolChoice::Auto | ToolChoice::Required => {
+            let allowed: HashSet<_> = chat.allowed_tools.iter().collect();
+            Ok(chat.tools.iter().filter(|tool| allowed.is_empty() || allowed.contains(&tool.name)).collect())
+        }
         ToolChoice::Named(name) => match chat.tools.iter().find(|tool| tool.name == *name) {
             Some(tool) => Ok(vec![tool]),
             None => Err(Error::Invalid(format!("tool_choice names `{name}`, which is not among the tools"))),

@@ -10,10 +10,15 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind, UndefinedBehavior, Va
 use super::{clock, python};
 
 const NAME: &str = "template";
-/// The most instructions of one rendering. Gemma 4's template takes a fifth of this for the most messages.
-const FUEL: u64 = 500_000_000;
 
 pub struct Jinja(Environment<'static>);
+
+/// Why a rendering failed.
+pub enum Fault {
+    /// The template does not take what it was given, for this reason.
+    Refused(String),
+    OutOfFuel,
+}
 
 impl Jinja {
     /// Compiles `source`. A fault names its line.
@@ -25,7 +30,6 @@ impl Jinja {
         // As in llama.cpp, a missing field's own fields are missing too, and no error.
         environment.set_undefined_behavior(UndefinedBehavior::Chainable);
         environment.set_debug(false);
-        environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_function("raise_exception", |message: String| -> Result<Value, Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
@@ -47,12 +51,16 @@ impl Jinja {
         Ok(Self(environment))
     }
 
-    /// The text for `variables`. It stops soon after the caller `has_left`.
-    pub fn render(&self, variables: Value, has_left: &AtomicBool) -> Result<String, String> {
-        let mut output = Output { text: Vec::new(), has_left };
-        let template = self.0.get_template(NAME).map_err(|error| cause(&error))?;
-        template.render_captured_to(variables, &mut output).map_err(|error| cause(&error))?;
-        String::from_utf8(output.text).map_err(|error| error.to_string())
+    /// The text for `variables`, within `fuel` instructions. It stops soon after the caller `has_left`.
+    pub fn render(&self, variables: Value, fuel: u64, has_left: &AtomicBool) -> Result<String, Fault> {
+        let fault = |error: Error| match error.kind() {
+            ErrorKind::OutOfFuel => Fault::OutOfFuel,
+            _ => Fault::Refused(cause(&error)),
+        };
+        let (mut environment, mut output) = (self.0.clone(), Output { text: Vec::new(), has_left });
+        environment.set_fuel(Some(fuel));
+        environment.get_template(NAME).map_err(fault)?.render_captured_to(variables, &mut output).map_err(fault)?;
+        String::from_utf8(output.text).map_err(|error| Fault::Refused(error.to_string()))
     }
 }
 

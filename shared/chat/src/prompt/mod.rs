@@ -113,6 +113,10 @@ impl Prompter {
                 Ok((self.fitting(self.raw_prompt(parts, &request.media)?)?, self.forms.raw(constraint)?, None))
             }
             Input::Chat(chat) => {
+                // A message takes at least a token.
+                if chat.messages.len() > self.info.context.0 as usize {
+                    return Err(Error::TooLarge("there are more messages than the context has tokens".into()));
+                }
                 let rendering = self.renderings.get(chat, || {
                     let (text, start) = self.template.render(chat, &self.config, has_left)?;
                     self.may_fit(&text)?;

@@ -92,7 +92,7 @@ impl Shield {
 
     /// What a tool returned, as the template may see it.
     pub fn tool_result(&self, text: &str) -> String {
-        self.tags.apply(&self.text(text))
+        self.without_tags(&self.text(text))
     }
 
     /// What a tool returned, where it goes on as a user's text.

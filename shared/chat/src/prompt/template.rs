@@ -8,14 +8,18 @@ use sublet_domain::{Chat, Error, Message, Part, Role, Tool, ToolChoice};
 use sublet_llama::{Vocabulary, apply_built_in_template};
 
 use super::history::{self, Repair};
-use super::jinja::Jinja;
+use super::jinja::{Fault, Jinja};
 use super::shield::{Piece, Shield};
 use super::traits::{Traits, Trial};
 use super::{ChatConfig, clock, conversation, python};
 use crate::format::Format;
 
-/// Some templates, such as Gemma's, look back over all messages for each one.
-const MOST_MESSAGES: usize = 4096;
+/// Some templates, such as Gemma 4's, look back over all messages for each one. That takes a fifth of `FUEL`
+/// instructions for `MANY_MESSAGES`. A longer history gets a share for each message, which those templates soon use up.
+const FUEL: u64 = 500_000_000;
+const MANY_MESSAGES: usize = 4096;
+const FUEL_FOR_A_MESSAGE: u64 = 2000;
+const TOO_MUCH_WORK: &str = "the model's chat template takes too long for so many messages";
 const LOST_PICTURE: &str = "[A picture is left out here: the model cannot be shown one in this place.]";
 /// For a model that brings none.
 const CHATML: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
@@ -123,9 +127,6 @@ impl Template {
             );
         }
         let Some((last, earlier)) = chat.messages.split_last() else { return refuse("messages must not be empty") };
-        if chat.messages.len() > MOST_MESSAGES {
-            return refuse(&format!("messages may have at most {MOST_MESSAGES} entries"));
-        }
         let may_continue = last.role == Role::Assistant && last.tool_calls.is_empty();
         let continues = chat.continue_final_message.unwrap_or(may_continue && chat.add_generation_prompt != Some(true));
         if continues && !may_continue {
@@ -214,23 +215,28 @@ impl Template {
                 Err(_) if inputs.has_left.load(Ordering::Relaxed) => {
                     return Err(Error::Unavailable("the caller has left".into()));
                 }
-                Err(cause) => drop(first_cause.get_or_insert(cause)),
+                Err(Fault::OutOfFuel) => return Err(Error::TooLarge(TOO_MUCH_WORK.into())),
+                Err(Fault::Refused(cause)) => drop(first_cause.get_or_insert(cause)),
             }
         }
         let cause = self.shield.reveal(&first_cause.unwrap_or_default());
         Err(Error::Invalid(format!("the model's chat template refuses this request: {cause}")))
     }
 
-    fn run(&self, messages: &[Message], traits: &Traits, inputs: &Inputs<'_>) -> Result<String, String> {
+    fn run(&self, messages: &[Message], traits: &Traits, inputs: &Inputs<'_>) -> Result<String, Fault> {
         let Engine::Jinja { plain, with_tools } = &self.engine else {
             let turn = |one: &Message| (conversation::role(one.role), conversation::text(one, &self.shield));
             let turns: Vec<_> = messages.iter().map(turn).collect();
             return apply_built_in_template(&self.source, &turns, inputs.opens_reply)
-                .ok_or("a text holds U+0000".into());
+                .ok_or_else(|| Fault::Refused("a text holds U+0000".into()));
         };
         let listed = inputs.tools.iter().filter(|tool| !tool.deferred);
         let tools: Vec<_> = listed.map(|tool| conversation::tool(tool, &self.shield)).collect();
         let jinja = with_tools.as_ref().filter(|_| !tools.is_empty()).unwrap_or(plain);
+        let fuel = match messages.len() {
+            ..=MANY_MESSAGES => FUEL,
+            count => FUEL.min(FUEL_FOR_A_MESSAGE * count as u64),
+        };
         let messages = messages.iter().map(|one| python::value(&conversation::message(one, traits, &self.shield)));
         let mut variables: Vec<(&str, minijinja::Value)> = vec![
             ("bos_token", self.bos.0.as_str().into()),
@@ -241,7 +247,7 @@ impl Template {
         variables.extend(inputs.variables.iter().map(|(name, value)| (name.as_str(), python::value(value))));
         variables.extend([("messages", messages.collect()), ("add_generation_prompt", inputs.opens_reply.into())]);
         variables.extend((!tools.is_empty()).then(|| ("tools", tools.iter().map(python::value).collect())));
-        let prompt = jinja.render(minijinja::Value::from_pairs(variables), inputs.has_left)?;
+        let prompt = jinja.render(minijinja::Value::from_pairs(variables), fuel, inputs.has_left)?;
         let text = prompt.strip_prefix(&self.bos.0).filter(|_| self.bos.1).unwrap_or(&prompt);
         Ok(text.strip_suffix(&self.eos.0).filter(|_| self.eos.1).unwrap_or(text).to_owned())
     }

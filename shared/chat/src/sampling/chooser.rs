@@ -19,8 +19,21 @@ const HIGHEST_LOGIT: f32 = 1e30;
 const MOST_BREAKERS: usize = 64;
 const MOST_SAMPLERS: usize = 32;
 
-/// Says whether a token may be chosen.
-pub(super) type Filter<'a> = dyn FnMut(Token) -> bool + 'a;
+/// Says which tokens may be chosen.
+pub(super) trait Filter {
+    fn allows(&mut self, token: Token) -> bool;
+
+    /// Tokens among which are all that it allows, if it can tell without looking at each.
+    fn contenders(&mut self) -> Option<Vec<Token>> {
+        None
+    }
+}
+
+impl<F: FnMut(Token) -> bool> Filter for F {
+    fn allows(&mut self, token: Token) -> bool {
+        self(token)
+    }
+}
 
 pub(super) struct Chooser {
     biases: BTreeMap<Token, f32>,
@@ -89,7 +102,7 @@ impl Chooser {
     }
 
     /// Draws one of the tokens that `allowed` lets through.
-    pub(super) fn choose(&mut self, logits: &mut dyn Logits, allowed: &mut Filter<'_>) -> Result<Token, Error> {
+    pub(super) fn choose(&mut self, logits: &mut dyn Logits, allowed: &mut dyn Filter) -> Result<Token, Error> {
         if !self.gather_from_shortlist(logits, allowed)? {
             self.gather_from_row(logits.all(), allowed)?;
         }
@@ -114,7 +127,7 @@ impl Chooser {
         &self.candidates
     }
 
-    fn gather_from_shortlist(&mut self, logits: &mut dyn Logits, allowed: &mut Filter<'_>) -> Result<bool, Error> {
+    fn gather_from_shortlist(&mut self, logits: &mut dyn Logits, allowed: &mut dyn Filter) -> Result<bool, Error> {
         let Some(keep) = self.keep.filter(|_| self.only_lowers) else { return Ok(false) };
         let shortlist = logits.shortlist();
         if shortlist.candidates.len() < keep {
@@ -134,17 +147,25 @@ impl Chooser {
         Ok(self.candidates.len() == keep)
     }
 
-    fn gather_from_row(&mut self, row: &[f32], allowed: &mut Filter<'_>) -> Result<(), Error> {
+    fn gather_from_row(&mut self, row: &[f32], allowed: &mut dyn Filter) -> Result<(), Error> {
         logits::check(row.iter().copied())?;
         self.candidates.clear();
-        self.candidates.extend((0..).zip(row).map(|(id, &logit)| Candidate {
-            token: Token(id),
-            logit,
-            probability: 0.0,
-        }));
+        let candidate = |token: Token| Some(Candidate { token, logit: *row.get(token.0 as usize)?, probability: 0.0 });
+        match allowed.contenders() {
+            Some(mut tokens) => {
+                tokens.sort();
+                tokens.dedup();
+                self.candidates.extend(tokens.into_iter().filter_map(candidate));
+            }
+            None => self.candidates.extend((0..).zip(row).map(|(id, &logit)| Candidate {
+                token: Token(id),
+                logit,
+                probability: 0.0,
+            })),
+        }
         for (token, bias) in &self.biases {
-            if let Some(candidate) = self.candidates.get_mut(token.0 as usize) {
-                candidate.logit += bias;
+            if let Ok(place) = self.candidates.binary_search_by_key(token, |candidate| candidate.token) {
+                self.candidates[place].logit += bias;
             }
         }
         Stage::apply(&mut self.lead, &mut self.candidates, false);
@@ -156,7 +177,7 @@ impl Chooser {
             }
             None => self.candidates.retain_mut(|candidate| {
                 *candidate = bounded(candidate);
-                candidate.logit > f32::NEG_INFINITY && allowed(candidate.token)
+                candidate.logit > f32::NEG_INFINITY && allowed.allows(candidate.token)
             }),
         }
         Ok(())
@@ -178,7 +199,7 @@ pub(super) fn by_rank(one: &Candidate, other: &Candidate) -> Ordering {
 pub(super) fn best(
     candidates: impl Iterator<Item = Candidate>,
     count: usize,
-    allowed: &mut Filter<'_>,
+    allowed: &mut dyn Filter,
 ) -> Vec<Candidate> {
     let mut kept = Vec::new();
     if count == 0 {
@@ -186,7 +207,7 @@ pub(super) fn best(
     }
     let mut bar = Candidate { token: Token(i32::MIN), logit: f32::NEG_INFINITY, probability: 0.0 };
     for candidate in candidates {
-        if candidate.logit >= bar.logit && by_rank(&candidate, &bar).is_lt() && allowed(candidate.token) {
+        if candidate.logit >= bar.logit && by_rank(&candidate, &bar).is_lt() && allowed.allows(candidate.token) {
             kept.push(candidate);
             if kept.len() / 2 >= count {
                 bar = *kept.select_nth_unstable_by(count - 1, by_rank).1;

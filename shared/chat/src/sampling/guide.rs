@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use sublet_domain::{Error, Token};
 
+use super::chooser::Filter;
 use super::spelling::Spelling;
 use crate::constraint::Matcher;
 
@@ -122,28 +123,6 @@ impl Guide {
     /// The next token, if the model has no say in it.
     pub(super) fn dictated(&mut self) -> Option<Token> {
         self.dictated.pop_front()
-    }
-
-    /// Whether `token` may come next.
-    pub(super) fn allows(&mut self, token: Token) -> bool {
-        if self.spelling.vocabulary.is_end_of_generation(token) {
-            return self.may_end();
-        }
-        if self.is_late_end(token) || self.is_blank_after_thinking(token) {
-            return true;
-        }
-        let text = self.spelling.of(token);
-        match (self.phase, &mut self.form.content, &mut self.form.calls) {
-            (Phase::Calls { .. }, _, Some(calls)) => calls.matcher.allows(Some(token), text),
-            (Phase::Content, Some(content), _) => content.allows(Some(token), text),
-            (Phase::Opening { .. }, Some(content), _) => {
-                let joined = [&self.held[..], text].concat();
-                content.allows(self.held.is_empty().then_some(token), &joined)
-                    || self.just_closed && content.allows(None, joined.trim_ascii_start())
-                    || self.may_open_with(&joined)
-            }
-            _ => true,
-        }
     }
 
     /// What comes in place of `refused`. A model that wants to stop too early would ramble on if that were merely
@@ -384,6 +363,44 @@ impl Guide {
 
     fn is_thinking(&self) -> bool {
         matches!(self.phase, Phase::Thinking | Phase::Doubt { .. })
+    }
+}
+
+impl Filter for Guide {
+    fn allows(&mut self, token: Token) -> bool {
+        if self.spelling.vocabulary.is_end_of_generation(token) {
+            return self.may_end();
+        }
+        if self.is_late_end(token) || self.is_blank_after_thinking(token) {
+            return true;
+        }
+        let text = self.spelling.of(token);
+        match (self.phase, &mut self.form.content, &mut self.form.calls) {
+            (Phase::Calls { .. }, _, Some(calls)) => calls.matcher.allows(Some(token), text),
+            (Phase::Content, Some(content), _) => content.allows(Some(token), text),
+            (Phase::Opening { .. }, Some(content), _) => {
+                let joined = [&self.held[..], text].concat();
+                content.allows(self.held.is_empty().then_some(token), &joined)
+                    || self.just_closed && content.allows(None, joined.trim_ascii_start())
+                    || self.may_open_with(&joined)
+            }
+            _ => true,
+        }
+    }
+
+    fn contenders(&mut self) -> Option<Vec<Token>> {
+        let initials: Vec<_> = self.cues().filter_map(|(mark, _)| mark.first().copied()).collect();
+        let mut tokens = match (self.phase, &mut self.form.content, &mut self.form.calls) {
+            (Phase::Opening { .. }, Some(content), _) if self.held.is_empty() => {
+                content.contenders_after_blanks(initials.into_iter())?
+            }
+            _ if self.just_closed => return None,
+            (Phase::Calls { unclosed: false }, _, Some(calls)) => calls.matcher.contenders()?,
+            (Phase::Content, Some(content), _) => content.contenders()?,
+            _ => return None,
+        };
+        tokens.extend(self.spelling.vocabulary.ends_of_generation());
+        Some(tokens)
     }
 }
 

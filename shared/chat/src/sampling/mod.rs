@@ -10,7 +10,7 @@ mod spelling;
 use sublet_domain::{BiasTarget, Error, Sampling, Token, TokenCount};
 use sublet_llama::Vocabulary;
 
-use self::chooser::Chooser;
+use self::chooser::{Chooser, Filter};
 pub use self::defaults::model_defaults;
 pub(crate) use self::guide::{Calls, Form, Guide, Phase, Thinking};
 pub use self::guide::{Channel, Reading};
@@ -83,7 +83,7 @@ impl Sampler {
         if let Some(token) = self.guide.redirect(first) {
             return Ok(self.chooser.impose(token));
         }
-        let second = self.chooser.choose(logits, &mut |token| self.guide.allows(token));
+        let second = self.chooser.choose(logits, &mut self.guide);
         self.guide.check()?;
         second
     }

@@ -71,11 +71,24 @@ prop_compose! {
     }
 }
 
+/// Bans the multiples of a number, and lists some of those among its contenders, in no order and some twice.
+struct Listing(i32);
+
+impl Filter for Listing {
+    fn allows(&mut self, token: Token) -> bool {
+        token.0 % self.0 != 0
+    }
+
+    fn contenders(&mut self) -> Option<Vec<Token>> {
+        Some((0..SIZE as i32).rev().filter(|id| id % self.0 != 0).chain(0..20).map(Token).collect())
+    }
+}
+
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
     #[test]
-    fn a_shortlist_gives_the_tokens_of_the_whole_row(
+    fn a_shortlist_or_a_list_of_contenders_gives_the_tokens_of_the_whole_row(
         settings in settings(),
         biases in proptest::collection::vec(((0..SIZE as i32).prop_map(Token), one_of(&[-3.0, f32::NEG_INFINITY, 6.0])), 0..3),
         steps in one_of(&[40, 1 << 20]),
@@ -83,12 +96,16 @@ proptest! {
     ) {
         let mut random = StdRng::seed_from_u64(settings.seed as u64);
         let (mut short, mut whole) = (chooser(&settings, &biases), chooser(&settings, &biases));
+        let mut narrowed = chooser(&settings, &biases);
         let mut allowed = |token: Token| token.0 % banned_every != 0;
         let logits = random_row(&mut random, steps);
         for _ in 0..20 {
             let token = short.choose(&mut Row::new(&logits, 64), &mut allowed).unwrap();
             prop_assert_eq!(token, whole.choose(&mut Row::new(&logits, 0), &mut allowed).unwrap());
+            prop_assert_eq!(token, narrowed.choose(&mut Row::new(&logits, 0), &mut Listing(banned_every)).unwrap());
             prop_assert_eq!(short.survivors(), whole.survivors());
+            prop_assert_eq!(narrowed.survivors(), whole.survivors());
+            narrowed.accept(token);
             short.accept(token);
             whole.accept(token);
         }
