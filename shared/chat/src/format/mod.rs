@@ -34,6 +34,8 @@ pub struct Format {
     /// What may stand before the content, the usual text first.
     pub prefixes: Vec<String>,
     pub calls: Option<CallSyntax>,
+    /// Whether a call within the thinking is mere text.
+    pub drafts_calls: bool,
 }
 
 impl Format {
@@ -61,7 +63,7 @@ impl Format {
             let text = &sample[start..stop.map_or(sample.len(), |stop| end + stop)];
             Some(text.trim().strip_suffix(after.trim()).filter(|_| stop.is_none()).unwrap_or(text).trim().to_owned())
         };
-        Self { calls: CallSyntax::learn(source, &calls), prefixes, thinking }
+        Self { calls: CallSyntax::learn(source, &calls), prefixes, thinking, drafts_calls: false }
     }
 
     /// The texts that mark the thinking and the content.

@@ -130,7 +130,10 @@ impl Forms {
         let spelled =
             |tokens: &[Token]| tokens.iter().map(|&token| self.spelling.of(token)).collect::<Vec<_>>().concat();
         let demanded = demanded.map(|tokens| if matcher.allows(None, &spelled(&tokens)) { tokens } else { Vec::new() });
-        Ok((Calls { matcher, triggers, demanded }, CallReader::new(Arc::new(syntax.clone()), callable)))
+        Ok((
+            Calls { matcher, triggers, demanded, in_thinking: !self.format.drafts_calls },
+            CallReader::new(Arc::new(syntax.clone()), callable),
+        ))
     }
 
     fn thinking(&self, tags: &ThinkingTags, chat: &Chat, config: &ChatConfig) -> Result<Thinking, Error> {

@@ -3,6 +3,7 @@
 mod clock;
 mod config;
 mod conversation;
+mod efforts;
 mod form;
 mod history;
 mod jinja;

@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 use sublet_domain::{Chat, Error, Message, Part, Role, Tool, ToolChoice};
 use sublet_llama::{Vocabulary, apply_built_in_template};
 
+use super::efforts::{Efforts, OFF};
 use super::history::{self, Repair};
 use super::jinja::{Fault, Jinja};
 use super::shield::{Piece, Shield};
@@ -30,6 +31,7 @@ pub struct Template {
     pub traits: Traits,
     pub format: Format,
     pub shield: Shield,
+    efforts: Efforts,
     engine: Engine,
     /// The spellings of the tokens that begin and end a sequence, and whether the tokenizer adds each by itself.
     bos: (String, bool),
@@ -96,13 +98,27 @@ impl Template {
             shield: Shield::new(vocabulary, &sources)?,
             bos: (vocabulary.bos().map(spelled).unwrap_or_default(), before.is_some()),
             eos: (vocabulary.eos().map(spelled).unwrap_or_default(), after.is_some()),
+            efforts: Efforts::default(),
             engine,
             source,
         };
         let ends: Vec<_> = vocabulary.ends_of_generation().iter().map(|&token| spelled(token)).collect();
         (template.traits, template.format) = template.try_out(&sources, &ends);
-        tracing::debug!(traits = ?template.traits, format = ?template.format, "tried out the chat template");
+        template.efforts = Efforts::learn(&sources, &|level| template.at_effort(level));
+        // Qwen4, which is known by this level, drafts calls in its thinking. Earlier models forget to close it first.
+        template.format.drafts_calls = template.efforts.has_off;
+        let Self { traits, format, efforts, .. } = &template;
+        tracing::debug!(?traits, ?format, ?efforts, "tried out the chat template");
         Ok(template)
+    }
+
+    fn at_effort(&self, level: &str) -> Option<String> {
+        let mut variables = Map::new();
+        set(&mut variables, "enable_thinking", Some(level != OFF));
+        set(&mut variables, "reasoning_effort", Some(level));
+        let inputs = Inputs { tools: &[], variables: &variables, opens_reply: true, has_left: &AtomicBool::new(false) };
+        let question = Message { content: vec![Part::Text("?".into())], ..Message::default() };
+        self.run(&[question], &self.traits, &inputs).ok()
     }
 
     fn try_out(&self, sources: &str, ends: &[String]) -> (Traits, Format) {
@@ -161,8 +177,10 @@ impl Template {
         set(&mut variables, "enable_thinking", chat.reasoning.enabled);
         let effort = chat.reasoning.effort.as_deref().map(|effort| self.shield.text(effort));
         set(&mut variables, "reasoning_effort", effort);
-        if variables.get("reasoning_effort").is_some_and(|effort| effort == "none") {
-            // Few templates know this level, but all that think know the switch.
+        let effort = variables.get("reasoning_effort").and_then(Value::as_str).map(str::to_owned);
+        set(&mut variables, "reasoning_effort", effort.as_deref().map(|effort| self.efforts.nearest(effort)));
+        if effort.is_some_and(|effort| ["none", OFF].iter().any(|level| level.eq_ignore_ascii_case(&effort))) {
+            // Few templates know these levels, but all that think know the switch.
             variables.remove("reasoning_effort");
             let asked =
                 chat.reasoning.enabled.or(chat.template_variables.get("enable_thinking").and_then(Value::as_bool));
@@ -172,6 +190,9 @@ impl Template {
             unset @ Value::Null => *unset = self.format.thinking.is_some().into(),
             Value::Bool(_) => {}
             _ => return Err(Error::Invalid("chat_template_kwargs.enable_thinking must be true or false".into())),
+        }
+        if self.efforts.has_off && variables["enable_thinking"] == false {
+            set(&mut variables, "reasoning_effort", Some(OFF));
         }
         // Each family has names of its own for these.
         let keeps = variables.get("preserve_reasoning").and_then(Value::as_bool);

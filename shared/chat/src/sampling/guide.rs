@@ -65,6 +65,8 @@ pub struct Calls {
     pub triggers: Vec<String>,
     /// The tokens that begin a call, if the reply must have one.
     pub demanded: Option<Vec<Token>>,
+    /// Whether a whole call within the thinking counts.
+    pub in_thinking: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -292,7 +294,8 @@ impl Guide {
                 .then_some([Some((&thinking.start, Cue::Start)), Some((&thinking.end, Cue::End))]),
         });
         let prefixes = self.form.prefixes.iter().filter(move |_| is_opening).map(|prefix| (prefix, Cue::Prefix));
-        let calls = self.form.calls.iter().flat_map(|calls| &calls.triggers).map(|trigger| (trigger, Cue::Call));
+        let calls = self.form.calls.iter().filter(|calls| calls.in_thinking || !self.is_thinking());
+        let calls = calls.flat_map(|calls| &calls.triggers).map(|trigger| (trigger, Cue::Call));
         thinking.into_iter().flatten().flatten().chain(prefixes).chain(calls).map(|(mark, cue)| (mark.as_bytes(), cue))
     }
 
