@@ -15,13 +15,14 @@ impl Keys {
     }
 
     pub fn admit(&self, headers: &HeaderMap) -> bool {
-        let mut offered = headers.get(AUTHORIZATION).into_iter().chain(headers.get("x-api-key"));
-        self.0.is_empty() || offered.any(|value| self.knows(without_scheme(value.as_bytes())))
+        self.0.is_empty() || self.presented(headers).is_some()
     }
 
-    fn knows(&self, key: &[u8]) -> bool {
-        let offered = blake3::hash(key);
-        !key.is_empty() && self.0.iter().fold(false, |known, hash| known | (*hash == offered))
+    /// The first key in `headers` that is one of these.
+    pub fn presented(&self, headers: &HeaderMap) -> Option<blake3::Hash> {
+        let values = headers.get(AUTHORIZATION).into_iter().chain(headers.get("x-api-key"));
+        let offered = values.map(|value| without_scheme(value.as_bytes())).filter(|key| !key.is_empty());
+        offered.map(blake3::hash).find(|offered| self.0.iter().fold(false, |known, hash| known | (hash == offered)))
     }
 }
 

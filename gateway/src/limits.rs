@@ -6,6 +6,8 @@ use std::time::Duration;
 pub const BODY_BYTES: usize = 128 << 20;
 /// The bodies and fetched pictures of all requests, HTTP and gRPC, whose replies have not ended.
 pub const ALL_BODIES_BYTES: usize = 1 << 30;
+/// The responses that are kept for `previous_response_id`, of all keys together.
+pub const STORED_BYTES: usize = 256 << 20;
 /// Values in one JSON body or gRPC message. A value takes 72 bytes or more in memory, and as few as two in the body.
 pub const JSON_VALUES: usize = 2_000_000;
 /// Nesting in one JSON body. llama.cpp walks schemas and template variables recursively.
@@ -28,7 +30,7 @@ pub const FETCH_TIME: Duration = Duration::from_secs(10);
 pub const REDIRECTS: usize = 5;
 /// Replies to one request: its prompts times `n`.
 pub const REPLIES: usize = 32;
-/// Inputs of one embeddings request, as OpenAI has it.
+/// Inputs of one embeddings request, as OpenAI has it, and documents of one to rerank.
 pub const EMBEDDING_INPUTS: usize = 2048;
 /// Alternatives reported for each token.
 pub const ALTERNATIVES: u32 = 1000;

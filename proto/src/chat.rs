@@ -69,16 +69,9 @@ fn message_to_wire(message: Message, placements: &mut Vec<u32>) -> v1::Message {
         Role::Assistant => v1::Role::Assistant,
         Role::Tool => v1::Role::Tool,
     };
-    let kinds = message.content.into_iter().map(|part| match part {
-        Part::Text(text) => part::Kind::Text(text),
-        Part::Media(index) => {
-            placements.push(index as u32);
-            part::Kind::Image(Bytes::new())
-        }
-    });
     v1::Message {
         role: role.into(),
-        content: kinds.map(|kind| v1::Part { kind: Some(kind) }).collect(),
+        content: parts_to_wire(message.content, placements),
         reasoning: message.reasoning,
         tool_calls: each(message.tool_calls),
         tool_call_id: message.tool_call_id,
@@ -87,11 +80,6 @@ fn message_to_wire(message: Message, placements: &mut Vec<u32>) -> v1::Message {
 }
 
 fn message_from_wire(message: v1::Message, at: usize, place: &mut Place<'_>) -> Result<Message, Error> {
-    let content = message.content.into_iter().enumerate().map(|(index, part)| match part.kind {
-        Some(part::Kind::Text(text)) => Ok(Part::Text(text)),
-        Some(part::Kind::Image(data)) => place(data, format!("messages[{at}].content[{index}]")).map(Part::Media),
-        None => Err(Error::Invalid(format!("messages[{at}].content[{index}] has neither text nor image"))),
-    });
     Ok(Message {
         role: match enumeration(message.role, "a message's role")? {
             v1::Role::System => Role::System,
@@ -99,12 +87,33 @@ fn message_from_wire(message: v1::Message, at: usize, place: &mut Place<'_>) -> 
             v1::Role::Assistant => Role::Assistant,
             v1::Role::Tool => Role::Tool,
         },
-        content: content.collect::<Result<_, _>>()?,
+        content: parts_from_wire(message.content, &format!("messages[{at}]"), place)?,
         reasoning: message.reasoning,
         tool_calls: each(message.tool_calls),
         tool_call_id: message.tool_call_id,
         name: message.name,
     })
+}
+
+pub(crate) fn parts_to_wire(parts: Vec<Part>, placements: &mut Vec<u32>) -> Vec<v1::Part> {
+    let kinds = parts.into_iter().map(|part| match part {
+        Part::Text(text) => part::Kind::Text(text),
+        Part::Media(index) => {
+            placements.push(index as u32);
+            part::Kind::Image(Bytes::new())
+        }
+    });
+    kinds.map(|kind| v1::Part { kind: Some(kind) }).collect()
+}
+
+/// The content of `owner`, which is a path in the request.
+pub(crate) fn parts_from_wire(parts: Vec<v1::Part>, owner: &str, place: &mut Place<'_>) -> Result<Vec<Part>, Error> {
+    let content = parts.into_iter().enumerate().map(|(index, part)| match part.kind {
+        Some(part::Kind::Text(text)) => Ok(Part::Text(text)),
+        Some(part::Kind::Image(data)) => place(data, format!("{owner}.content[{index}]")).map(Part::Media),
+        None => Err(Error::Invalid(format!("{owner}.content[{index}] has neither text nor image"))),
+    });
+    content.collect()
 }
 
 impl From<Tool> for v1::Tool {

@@ -18,6 +18,7 @@ impl From<Options> for v1::Options {
             max_tokens: options.max_tokens.map(|count| count.0),
             sampling: Some(options.sampling.into()),
             time_limit_ms: options.time_limit.map(|limit| u32::try_from(limit.as_millis()).unwrap_or(u32::MAX)),
+            least_indent: options.least_indent,
             stop: options.stop,
             constraint: options.constraint.map(|constraint| match constraint {
                 Constraint::JsonSchema(schema) => options::Constraint::JsonSchema(schema.to_string()),
@@ -51,6 +52,7 @@ impl TryFrom<v1::Options> for Options {
             sampling: options.sampling.unwrap_or_default().try_into()?,
             max_tokens: options.max_tokens.map(TokenCount),
             time_limit: options.time_limit_ms.map(|ms| Duration::from_millis(ms.into())),
+            least_indent: options.least_indent,
             stop: options.stop,
             constraint: match options.constraint {
                 Some(options::Constraint::JsonSchema(schema)) => {

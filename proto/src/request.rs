@@ -1,7 +1,7 @@
 //! Requests, as callers send them and as the gateway passes them on.
 
 use bytes::Bytes;
-use sublet_domain::{Error, Input, Media, MediaFile, Options, RawPart, Request};
+use sublet_domain::{Error, Infill, Input, Media, MediaFile, Options, Passage, RawPart, Request};
 
 use crate::chat;
 use crate::scalar::each;
@@ -22,6 +22,15 @@ impl From<Request<Media>> for v1::PreparedRequest {
             Input::Raw(parts) => {
                 let prompt = parts.into_iter().map(|part| part_to_wire(part, &mut placements)).collect();
                 prepared_request::Input::Completion(v1::CompletionRequest { prompt, options })
+            }
+            Input::Infill(Infill { prefix, prompt, suffix, extra }) => {
+                let extra = extra.into_iter().map(|(filename, text)| v1::Snippet { filename, text }).collect();
+                prepared_request::Input::Infill(v1::InfillRequest { prefix, prompt, suffix, extra, options })
+            }
+            Input::Pair(pair) => {
+                let [query, document] =
+                    pair.map(|parts| Some(v1::Passage { content: chat::parts_to_wire(parts, &mut placements) }));
+                prepared_request::Input::Pair(v1::Pair { query, document, options })
             }
         };
         Self { input: Some(input), media: each(request.media), placements, stream, follows: false }
@@ -60,6 +69,26 @@ impl TryFrom<v1::CompletionRequest> for Request {
     }
 }
 
+impl TryFrom<v1::InfillRequest> for Request {
+    type Error = Error;
+
+    fn try_from(request: v1::InfillRequest) -> Result<Self, Error> {
+        with_files(prepared_request::Input::Infill(request))
+    }
+}
+
+impl v1::Passage {
+    /// The passage, which the request holds at the path `owner`.
+    pub fn read(self, owner: &str) -> Result<Passage, Error> {
+        let mut media = Vec::new();
+        let content = chat::parts_from_wire(self.content, owner, &mut |data, origin| {
+            media.push(MediaFile { data, origin });
+            Ok(media.len() - 1)
+        })?;
+        Ok(Passage { content, media })
+    }
+}
+
 impl TryFrom<v1::EmbedRequest> for Request {
     type Error = Error;
 
@@ -83,6 +112,15 @@ fn input_from_wire(input: prepared_request::Input, place: &mut Place<'_>) -> Res
         prepared_request::Input::Completion(completion) => {
             let parts = completion.prompt.into_iter().enumerate().map(|(at, part)| part_from_wire(part, at, place));
             (completion.options, Input::Raw(parts.collect::<Result<_, _>>()?))
+        }
+        prepared_request::Input::Infill(v1::InfillRequest { prefix, prompt, suffix, extra, options }) => {
+            let extra = extra.into_iter().map(|snippet| (snippet.filename, snippet.text)).collect();
+            (options, Input::Infill(Infill { prefix, prompt, suffix, extra }))
+        }
+        prepared_request::Input::Pair(v1::Pair { query, document, options }) => {
+            let query = chat::parts_from_wire(query.unwrap_or_default().content, "query", place)?;
+            let document = chat::parts_from_wire(document.unwrap_or_default().content, "document", place)?;
+            (options, Input::Pair([query, document]))
         }
     };
     Ok((input, options.unwrap_or_default().try_into()?))

@@ -60,11 +60,11 @@ prop_compose! {
         time_limit in option::of(any::<u32>().prop_map(|ms| std::time::Duration::from_millis(ms.into()))),
         drafters in option::of(prop::sample::subsequence(&sublet_domain::DrafterKind::ALL, 0..=3)),
         adapters in vec((any::<u32>(), -4.0..4.0_f32).prop_map(|(id, scale)| sublet_domain::AdapterScale { id, scale }), 0..3),
-        model in TEXT,
+        (model, least_indent) in (TEXT, any::<u32>()),
     ) -> Options {
         Options {
             sampling, max_tokens, stop, constraint, logprobs, post_sampling_probs, cache_prompt, slot, stream,
-            report_progress, max_draft, time_limit, drafters, adapters, model,
+            report_progress, max_draft, time_limit, drafters, adapters, model, least_indent,
         }
     }
 }
@@ -126,7 +126,15 @@ fn input() -> impl Strategy<Value = Input> {
         tokens().prop_map(RawPart::Tokens),
         (0..2_usize).prop_map(RawPart::Media)
     ];
-    prop_oneof![chat().prop_map(Input::Chat), vec(part, 0..5).prop_map(Input::Raw)]
+    let infill = ([TEXT; 3], vec((TEXT, TEXT), 0..3));
+    let infill =
+        infill.prop_map(|([prefix, prompt, suffix], extra)| sublet_domain::Infill { prefix, prompt, suffix, extra });
+    prop_oneof![
+        chat().prop_map(Input::Chat),
+        vec(part, 0..5).prop_map(Input::Raw),
+        infill.prop_map(Input::Infill),
+        (message(), message()).prop_map(|(query, document)| Input::Pair([query.content, document.content])),
+    ]
 }
 
 prop_compose! {

@@ -89,6 +89,11 @@ def audio(name: str) -> Path:
     return generated("audio", "tests/models/audio.py").folder / f"{name}.gguf"
 
 
+def specialist(name: str) -> Path:
+    """A tiny model for one job: coder, reranker or cross-encoder."""
+    return generated("specialists", "tests/models/specialists.py").folder / f"{name}.gguf"
+
+
 def dense(*options: str) -> Model:
     """The tiny model without experts, as Qwen3.6-27B is built."""
     return tiny("--dense", *options)

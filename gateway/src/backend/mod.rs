@@ -6,6 +6,7 @@ mod health;
 mod omissions;
 mod prepare;
 mod replies;
+mod rerank;
 mod results;
 mod sleep;
 mod span;
@@ -28,10 +29,14 @@ use tracing::Instrument;
 
 use self::replies::Started;
 pub use self::replies::{Replies, Reply};
+pub use self::rerank::Search;
 use crate::log::{self, ReplyLine};
 use crate::pdf::Pdfs;
 use crate::pictures::{Loader, Picture};
 use crate::{Config, limits, memory};
+
+/// So many inputs of one request keep the decoder busy, and leave its queue to others.
+const AT_ONCE: usize = 4;
 
 /// What all requests share.
 pub struct Backend {
@@ -124,8 +129,6 @@ impl Backend {
 
     /// The vector of each request, in order.
     pub async fn embed_each(&self, requests: Vec<Request<Picture>>) -> Result<Vec<PromptEmbedding>, Error> {
-        /// Keeps the decoder busy, and leaves its queue to others.
-        const AT_ONCE: usize = 4;
         let embed = |request| async { self.embed(self.prepare(request).await?).await };
         stream::iter(requests).map(embed).buffered(AT_ONCE).try_collect().await
     }

@@ -44,7 +44,7 @@ impl Omissions {
     pub fn new(input: &Input, pictures: &mut [Picture]) -> Result<Self, Error> {
         let optional = match input {
             Input::Chat(chat) => optional(&chat.messages),
-            Input::Raw(_) => HashSet::new(),
+            Input::Raw(_) | Input::Infill(_) | Input::Pair(_) => HashSet::new(),
         };
         let origins = pictures.iter().map(|picture| picture.origin.clone()).collect();
         let real = pictures.iter_mut().enumerate().filter(|(_, it)| !matches!(it.source, Source::Unshowable(_)));
@@ -91,13 +91,14 @@ impl Omissions {
                 }
             })));
         }
+        let show = |content: &mut Vec<Part>| {
+            let shown = |part| if let Part::Media(index) = part { parts[index].clone() } else { vec![part] };
+            *content = take(content).into_iter().flat_map(shown).collect();
+        };
         match input {
-            Input::Chat(chat) => {
-                let shown = |part| if let Part::Media(index) = part { parts[index].clone() } else { vec![part] };
-                for message in &mut chat.messages {
-                    message.content = take(&mut message.content).into_iter().flat_map(shown).collect();
-                }
-            }
+            Input::Chat(chat) => chat.messages.iter_mut().for_each(|message| show(&mut message.content)),
+            Input::Pair(pair) => pair.iter_mut().for_each(show),
+            Input::Infill(_) => {}
             Input::Raw(prompt) => {
                 let raw = |part: &Part| if let Part::Media(index) = part { Some(RawPart::Media(*index)) } else { None };
                 let shown = |part| match part {

@@ -9,7 +9,7 @@ use sublet_proto::v1::inference_server::Inference;
 use sublet_proto::{to_status, v1};
 use tonic::{Request, Response, Status};
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Search};
 
 type Answer<T> = Result<Response<T>, Status>;
 type Events = BoxStream<'static, Result<v1::Event, Status>>;
@@ -54,6 +54,7 @@ impl Service {
 impl Inference for Service {
     type StreamChatStream = Events;
     type StreamCompleteStream = Events;
+    type StreamInfillStream = Events;
 
     async fn chat(&self, request: Request<v1::ChatRequest>) -> Answer<v1::Reply> {
         answer(self.whole(request.into_inner())).await
@@ -68,6 +69,14 @@ impl Inference for Service {
     }
 
     async fn stream_complete(&self, request: Request<v1::CompletionRequest>) -> Answer<Events> {
+        answer(self.streamed(request.into_inner())).await
+    }
+
+    async fn infill(&self, request: Request<v1::InfillRequest>) -> Answer<v1::Reply> {
+        answer(self.whole(request.into_inner())).await
+    }
+
+    async fn stream_infill(&self, request: Request<v1::InfillRequest>) -> Answer<Events> {
         answer(self.streamed(request.into_inner())).await
     }
 
@@ -87,6 +96,17 @@ impl Inference for Service {
     async fn embed(&self, request: Request<v1::EmbedRequest>) -> Answer<v1::Embedding> {
         let request = domain::Request::try_from(request.into_inner());
         answer(async { self.0.embed(self.0.prepare(request?).await?).await }).await
+    }
+
+    async fn rerank(&self, request: Request<v1::RerankRequest>) -> Answer<v1::Ranking> {
+        let v1::RerankRequest { query, documents, top_n, .. } = request.into_inner();
+        answer(async {
+            let query = query.ok_or_else(|| Error::Invalid("query is required".into()))?.read("query")?;
+            let documents = documents.into_iter().enumerate().map(|(at, one)| one.read(&format!("documents[{at}]")));
+            let documents = documents.collect::<Result<_, _>>()?;
+            self.0.rerank(Search { query, documents, top_n, options: domain::Options::default() }).await
+        })
+        .await
     }
 
     async fn get_model(&self, _: Request<v1::GetModelRequest>) -> Answer<v1::ModelInfo> {

@@ -13,15 +13,21 @@ const PARSED_IN_PLACE_BYTES: usize = 64 << 10;
 
 /// Parses `body` as a JSON object, whatever its `Content-Type` says, and hands it to `translate`.
 pub async fn read<T: Send + 'static>(body: Bytes, translate: fn(&Field) -> Result<T, Error>) -> Result<T, Error> {
-    let in_place = body.len() <= PARSED_IN_PLACE_BYTES;
-    let work = move || translate(&Field::root(&parse(&body)?)?);
-    if in_place {
+    work_on(body.len(), move || translate(&Field::root(&parse(&body)?)?)).await
+}
+
+/// Does `work` on so many `bytes` of JSON.
+pub async fn work_on<T: Send + 'static>(
+    bytes: usize,
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    if bytes <= PARSED_IN_PLACE_BYTES {
         return work();
     }
     tokio::task::spawn_blocking(work).await.map_err(|_| Error::Internal("reading the body failed".into()))?
 }
 
-fn parse(body: &[u8]) -> Result<Value, Error> {
+pub fn parse(body: &[u8]) -> Result<Value, Error> {
     // The Encoding Standard's decode, which honours the byte order marks that Windows tools write.
     let (text, _, malformed) = encoding_rs::UTF_8.decode(body);
     if malformed {

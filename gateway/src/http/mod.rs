@@ -42,6 +42,7 @@ pub use self::layers::discard;
 use self::layers::{buffer, cors, key, log, trace};
 use crate::backend::Backend;
 use crate::keys::Keys;
+use crate::limits;
 use crate::origins::Origins;
 
 type Shared = State<Arc<Backend>>;
@@ -53,6 +54,8 @@ pub fn routes(backend: &Arc<Backend>, bodies: Budget) -> Router {
         .route("/chat/completions/input_tokens", post(openai::count_tokens))
         .route("/responses", post(responses::create))
         .route("/responses/input_tokens", post(responses::count_tokens))
+        .route("/rerank", post(native::rerank))
+        .route("/reranking", post(native::rerank))
         .route("/models", get(status::models))
         .route("/health", get(status::health));
     let config = &backend.config;
@@ -64,6 +67,7 @@ pub fn routes(backend: &Arc<Backend>, bodies: Budget) -> Router {
         .layer(from_fn_with_state(Keys::new(&config.api_keys), key::layer))
         .layer(from_fn(responses::error_layer))
         .layer(from_fn_with_state(bodies, buffer::layer))
+        .layer(Extension(responses::Store::new(limits::STORED_BYTES)))
         .layer(DefaultBodyLimit::disable());
     Router::new()
         .nest("/v1", with_or_without_v1.clone())
@@ -74,6 +78,7 @@ pub fn routes(backend: &Arc<Backend>, bodies: Budget) -> Router {
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .route("/completion", post(native::complete))
         .route("/completions", post(native::complete))
+        .route("/infill", post(native::infill))
         .route("/embedding", post(native::embed))
         .route("/embeddings", post(native::embed))
         .route("/tokenize", post(native::tokenize))

@@ -24,6 +24,7 @@ pub fn options(body: &Field) -> Result<Options, Error> {
     Ok(Options {
         sampling,
         time_limit: time_limit.map(|ms| Duration::from_millis(ms.unsigned_abs().min(u32::MAX.into()))),
+        least_indent: body.or_default::<i32>("n_indent")?.max(0).unsigned_abs(),
         max_tokens: unless_minus_one(&length)?.map(TokenCount),
         stop: match stop.value {
             Value::Null => Vec::new(),
@@ -183,7 +184,7 @@ fn sampling(body: &Field) -> Result<SamplingChanges, Error> {
 }
 
 /// Each sampler's letter and names, in lower case without `_` and `-`.
-const SAMPLERS: [(SamplerKind, char, &[&str]); 10] = [
+const SAMPLERS: [(SamplerKind, char, &[&str]); 11] = [
     (SamplerKind::Penalties, 'e', &["penalties"]),
     (SamplerKind::Dry, 'd', &["dry"]),
     (SamplerKind::TopNSigma, 's', &["topnsigma"]),
@@ -194,6 +195,7 @@ const SAMPLERS: [(SamplerKind, char, &[&str]); 10] = [
     (SamplerKind::Xtc, 'x', &["xtc"]),
     (SamplerKind::Temperature, 't', &["temperature", "temp"]),
     (SamplerKind::AdaptiveP, 'a', &["adaptivep"]),
+    (SamplerKind::Infill, 'i', &["infill"]),
 ];
 
 /// Unknown samplers are left out, as in llama-server: front ends still list ones that llama.cpp has dropped.

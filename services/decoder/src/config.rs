@@ -68,6 +68,8 @@ pub struct ModelConfig {
     pub ngram: Option<usize>,
     /// Whether it answers requests for embeddings.
     pub embeddings: bool,
+    /// Whether those are the scores of a reranker.
+    pub reranks: bool,
     /// The formats of the model's cache.
     pub cache: CacheTypes,
     /// The formats of the drafters' caches.

@@ -38,6 +38,7 @@ pub(crate) fn settings(config: &ModelConfig, sizes: Sizes) -> ContextSettings {
         sequences: sizes.slots,
         draft_depth: sizes.draft_depth,
         embeddings: config.embeddings,
+        scores: config.reranks,
         cache: config.cache,
         flash_attention: config.flash_attention,
         threads: config.threads,
@@ -46,5 +47,11 @@ pub(crate) fn settings(config: &ModelConfig, sizes: Sizes) -> ContextSettings {
 }
 
 pub(crate) fn for_drafter(config: &ModelConfig, sizes: Sizes) -> ContextSettings {
-    ContextSettings { cache: config.draft_cache, draft_depth: 0, embeddings: false, ..settings(config, sizes) }
+    ContextSettings {
+        cache: config.draft_cache,
+        draft_depth: 0,
+        embeddings: false,
+        scores: false,
+        ..settings(config, sizes)
+    }
 }

@@ -21,5 +21,5 @@ pub use error::Error;
 pub use footprint::{Footprint, Planner};
 pub use prompt::{Embeddings, TextConfig};
 pub use start::serve;
-pub use sublet_chat::ChatConfig;
+pub use sublet_chat::{ChatConfig, InfillConfig};
 pub use sublet_qwen::Forms;

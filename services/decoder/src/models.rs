@@ -56,6 +56,7 @@ impl Models {
             _ if std::env::var_os(STOCK_RUNNER_VARIABLE).is_some_and(|value| value == "1") => {
                 Opened::Declined(format!("{STOCK_RUNNER_VARIABLE} is set"))
             }
+            _ if config.reranks => Opened::Declined("it is to rerank".into()),
             Purpose::Measure => sublet_qwen::Model::unloaded(backend, weights, draft_weights)?,
             Purpose::Serve => sublet_qwen::Model::load(backend, weights, draft_weights)?,
         };

@@ -51,7 +51,7 @@ async fn run(mut job: JobEvents, mut reader: Reader, options: &Options, out: &Ev
     let (finish, timings) = match (reader.stop(), ended) {
         (None, Some((Finish::EndOfTurn, timings))) if reader.has_calls() => (Finish::ToolCalls, timings),
         (None, Some(ended)) => ended,
-        (stop, _) => (Finish::Stop(stop.unwrap_or_default().to_owned()), reader.timings()),
+        (stop, _) => (stop.cloned().unwrap_or(Finish::MaxTokens), reader.timings()),
     };
     Ok(Summary { finish, slot, timings })
 }

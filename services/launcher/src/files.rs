@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use sublet_llama::Gguf;
 use sublet_sockets::Socket;
 use tokio::task::spawn_blocking;
 
@@ -49,7 +50,7 @@ enum Kind {
 
 impl Files {
     /// The files that the flags name, downloaded if need be.
-    pub fn find(Flags { source: flags, drafting, adapters, .. }: &Flags) -> Result<Self, Error> {
+    pub fn find(Flags { source: flags, drafting, adapters, embedding, .. }: &Flags) -> Result<Self, Error> {
         let mut stamps = Vec::new();
         let mut note = |kind: Kind, path: &Path| {
             let others = path.to_str().map(hub::parts).into_iter().flatten().map(PathBuf::from);
@@ -74,6 +75,9 @@ impl Files {
         mmproj.iter().try_for_each(|path| note(Kind::Mmproj, path))?;
         let shards = flags.shard.clone();
         shards.iter().try_for_each(|path| note(Kind::Shard, path))?;
+        if embedding.config().are_scores() {
+            check_reranker(&model, &shards)?;
+        }
         Ok(Self { model, shards, mmproj, stamps })
     }
 
@@ -107,6 +111,14 @@ impl Files {
             }
         }
     }
+}
+
+/// Without a classification head, llama.cpp would take the first value of a hidden state for the score.
+fn check_reranker(model: &Path, shards: &[PathBuf]) -> Result<(), Error> {
+    if Gguf::open(model, shards)?.tensors().keys().any(|name| name.starts_with("cls.")) {
+        return Ok(());
+    }
+    Err(Error::Flags(format!("--reranking needs a reranker, and {} has no classification head", model.display())))
 }
 
 impl Kind {

@@ -61,6 +61,7 @@ impl Settings {
             draft_weights: drafting.draft_file().map(whole),
             ngram: drafting.ngram(),
             embeddings: self.flags.embedding.config() != sublet_decoder::Embeddings::Off,
+            reranks: self.flags.embedding.config().are_scores(),
             cache: memory.cache(),
             draft_cache: drafting.cache(memory.cache()),
             flash_attention: compute.flash_attn.0,
@@ -101,7 +102,11 @@ impl Settings {
                 // A decoder that is stuck is noticed, and named, before the encoder's wait for it ends.
                 wait: 2 * step_limit,
             },
-            text: chat.config(sampling.changes(), self.flags.embedding.config())?,
+            text: chat.config(
+                sampling.changes(),
+                self.flags.embedding.config(),
+                memory.batch_size.and_then(|size| size.0),
+            )?,
         })
     }
 

@@ -8,5 +8,5 @@ mod reply;
 pub mod sampling;
 mod shared;
 
-pub use prompt::{ChatConfig, Prepared, PromptPart, Prompter, length};
+pub use prompt::{ChatConfig, InfillConfig, Prepared, PromptPart, Prompter, length};
 pub use reply::Reader;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::{Chat, DrafterKind, MediaFile, SamplingChanges, Token, TokenCount};
+use crate::{Chat, DrafterKind, MediaFile, Part, SamplingChanges, Token, TokenCount};
 
 /// A request for one reply. `M` is [`MediaFile`] as it arrives, and [`crate::Media`] once the encoder has laid it out.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,6 +24,45 @@ pub enum Input {
     Chat(Chat),
     /// A prompt as it stands.
     Raw(Vec<RawPart>),
+    /// A gap in a file.
+    Infill(Infill),
+    /// A query and a document, for a reranker to score.
+    Pair([Vec<Part>; 2]),
+}
+
+/// The text around a gap that the model is to fill. All of it stays text, whatever it spells.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Infill {
+    /// What stands before the gap's line.
+    pub prefix: String,
+    /// The start of that line, which is never cut.
+    pub prompt: String,
+    /// What follows the gap.
+    pub suffix: String,
+    /// Pieces of other files, each as a name and a text.
+    pub extra: Vec<(String, String)>,
+}
+
+/// A query or a document, as it arrives.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Passage<M = MediaFile> {
+    /// Text and media, in order.
+    pub content: Vec<Part>,
+    /// The media that `content` points to.
+    pub media: Vec<M>,
+}
+
+impl<M> Passage<M> {
+    /// The request that scores `document` for this query.
+    pub fn paired(mut self, mut document: Self, options: Options) -> Request<M> {
+        for part in &mut document.content {
+            if let Part::Media(index) = part {
+                *index += self.media.len();
+            }
+        }
+        self.media.append(&mut document.media);
+        Request { input: Input::Pair([self.content, document.content]), media: self.media, options }
+    }
 }
 
 /// A piece of a raw prompt.
@@ -46,6 +85,8 @@ pub struct Options {
     pub max_tokens: Option<TokenCount>,
     /// Once the reply has been growing for this long, it ends with its next line break.
     pub time_limit: Option<Duration>,
+    /// The content ends before the text of a line, other than its first, that begins with fewer blanks than this.
+    pub least_indent: u32,
     /// Texts that end the content, and are not part of it.
     pub stop: Vec<String>,
     /// The form that the content must have.

@@ -116,6 +116,7 @@ pub enum SamplerKind {
     Xtc,
     Temperature,
     AdaptiveP,
+    Infill,
 }
 
 impl SamplerKind {

@@ -24,6 +24,8 @@ pub struct ContextSettings {
     pub draft_depth: u32,
     /// Whether a pass may give embeddings. llama.cpp then needs room for the logits of every row.
     pub embeddings: bool,
+    /// Whether it gives the score of the model's classification head in their place.
+    pub scores: bool,
     /// The caches' formats.
     pub cache: CacheTypes,
     /// Whether to use flash attention. By default, if the device can.
@@ -139,7 +141,9 @@ impl Context {
                 Some(false) => sys::LLAMA_FLASH_ATTN_TYPE_DISABLED,
             },
             // States are pooled on the host, so that a text may span several passes.
-            pooling_type: sys::LLAMA_POOLING_TYPE_NONE,
+            pooling_type: if settings.scores { sys::LLAMA_POOLING_TYPE_RANK } else { sys::LLAMA_POOLING_TYPE_NONE },
+            // So that the head counts in the graph that is measured.
+            embeddings: settings.scores,
             kv_unified: true,
             swa_full: false,
             ..defaults

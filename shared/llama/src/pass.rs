@@ -195,7 +195,9 @@ impl Context {
         let hidden_rows = if is_head { outputs } else { rows.len() } * usize::from(wanted.hidden);
         // SAFETY: the context is alive.
         let (logits, states) = unsafe {
-            if wanted.embeddings {
+            if wanted.embeddings && sys::llama_pooling_type(context) == sys::LLAMA_POOLING_TYPE_RANK {
+                (&[][..], copied(sys::llama_get_embeddings_seq(context, rows[0].0.sequence as i32), 1)?)
+            } else if wanted.embeddings {
                 (&[][..], copied(sys::llama_get_embeddings(context), outputs * width)?)
             } else {
                 let logits = copied(sys::llama_get_logits(context), outputs * vocabulary)?;
@@ -207,7 +209,8 @@ impl Context {
 }
 
 impl Outputs<'_> {
-    /// The hidden states or embeddings that were wanted, row after row. An MTP head gives those of its outputs.
+    /// The hidden states or embeddings that were wanted, row after row. An MTP head gives those of its outputs,
+    /// and a context that scores gives one number.
     pub fn states(&self) -> &[f32] {
         self.states
     }

@@ -23,7 +23,11 @@ pub struct Candidate {
 const _: () = assert!(size_of::<Candidate>() == size_of::<sys::llama_token_data>());
 
 /// One stage of sampling, with its memory of earlier tokens and its random numbers.
-pub struct Stage(NonNull<sys::llama_sampler>);
+pub struct Stage {
+    raw: NonNull<sys::llama_sampler>,
+    /// What it points into.
+    _vocabulary: Option<Vocabulary>,
+}
 
 // SAFETY: a stage owns all its state, and is bound to no thread.
 unsafe impl Send for Stage {}
@@ -32,13 +36,14 @@ unsafe impl Send for Stage {}
 const MIROSTAT_ESTIMATE: i32 = 100;
 
 impl Stage {
-    /// The stage of `kind`. `seed` is for those that draw. Only `Dry` needs the vocabulary.
+    /// The stage of `kind`. `seed` is for those that draw. Only `Dry` and `Infill` need the vocabulary.
     pub fn new(kind: SamplerKind, with: &Sampling, seed: u32, vocabulary: Option<&Vocabulary>) -> Result<Self, Error> {
         let keep = with.min_keep as usize;
         // SAFETY: these constructors take plain numbers, of any value.
         Self::own(unsafe {
             match kind {
                 SamplerKind::Dry => return Self::dry(with, vocabulary),
+                SamplerKind::Infill => return Self::infill(vocabulary),
                 // The vocabulary's size matters only to sampling on a device.
                 SamplerKind::Penalties => sys::llama_sampler_init_penalties(
                     0,
@@ -100,14 +105,30 @@ impl Stage {
         Self::own(stage.cast())
     }
 
+    fn infill(vocabulary: Option<&Vocabulary>) -> Result<Self, Error> {
+        /// llama.cpp's stage aborts on a longer token, and without one that ends a sequence.
+        const LONGEST_PIECE: usize = 512;
+        let is_bearable = |vocabulary: &&Vocabulary| {
+            let mut tokens = (0..vocabulary.size() as i32).map(Token);
+            vocabulary.eos().is_some() && tokens.all(|token| vocabulary.piece(token).len() <= LONGEST_PIECE)
+        };
+        let unfit = || Error::new("the infill sampler cannot be made", "it does not work with this vocabulary");
+        let vocabulary = vocabulary.filter(is_bearable).ok_or_else(unfit)?;
+        // SAFETY: the stage keeps the vocabulary alive.
+        let mut stage = Self::own(unsafe { sys::llama_sampler_init_infill(vocabulary.as_ptr()) })?;
+        stage._vocabulary = Some(vocabulary.clone());
+        Ok(stage)
+    }
+
     fn own(stage: *mut sys::llama_sampler) -> Result<Self, Error> {
-        NonNull::new(stage).map(Self).ok_or_else(|| Error::shim("a sampler cannot be made"))
+        let raw = NonNull::new(stage).ok_or_else(|| Error::shim("a sampler cannot be made"))?;
+        Ok(Self { raw, _vocabulary: None })
     }
 
     /// Tells the stage that `token` has become part of the text.
     pub fn accept(&mut self, token: Token) {
         // SAFETY: the stage is alive, and none of these kinds looks the token up.
-        unsafe { sys::llama_sampler_accept(self.0.as_ptr(), token.0) }
+        unsafe { sys::llama_sampler_accept(self.raw.as_ptr(), token.0) }
     }
 
     /// Runs `stages` in order, leaves the survivors in `candidates`, and returns the place of the one that was drawn.
@@ -118,7 +139,7 @@ impl Stage {
         for stage in stages {
             if list.size > 0 {
                 // SAFETY: the list lies within the vector. It is not empty, which some stages would abort on.
-                unsafe { sys::llama_sampler_apply(stage.0.as_ptr(), &mut list) };
+                unsafe { sys::llama_sampler_apply(stage.raw.as_ptr(), &mut list) };
             }
         }
         // XTC drops the best by moving the list's start.
@@ -132,6 +153,6 @@ impl Stage {
 impl Drop for Stage {
     fn drop(&mut self) {
         // SAFETY: the stage is ours, and is not used again.
-        unsafe { sys::llama_sampler_free(self.0.as_ptr()) }
+        unsafe { sys::llama_sampler_free(self.raw.as_ptr()) }
     }
 }

@@ -26,6 +26,21 @@ pub struct SpecialToken {
     eats_space_after: bool,
 }
 
+/// The tokens of a prompt that has a gap to fill.
+#[derive(Clone, Copy, Debug)]
+pub struct InfillTokens {
+    /// Before the text that leads up to the gap.
+    pub prefix: Token,
+    /// Before the text that follows it.
+    pub suffix: Token,
+    /// Before the reply.
+    pub middle: Token,
+    /// Before the project's name.
+    pub repository: Option<Token>,
+    /// Before a file's name.
+    pub file: Option<Token>,
+}
+
 struct Tables {
     model: Arc<Model>,
     /// Every token's bytes, end to end: a grammar reads all of them for one token.
@@ -127,16 +142,43 @@ impl Vocabulary {
         &self.0.special
     }
 
+    fn named(&self, getter: unsafe extern "C" fn(*const sys::llama_vocab) -> sys::llama_token) -> Option<Token> {
+        // SAFETY: the getters passed here only read the vocabulary, which is alive.
+        Some(Token(unsafe { getter(self.as_ptr()) })).filter(|&token| self.contains(token))
+    }
+
     /// The token that begins a sequence, if there is one.
     pub fn bos(&self) -> Option<Token> {
-        // SAFETY: the vocabulary is alive.
-        Some(Token(unsafe { sys::llama_vocab_bos(self.as_ptr()) })).filter(|&token| self.contains(token))
+        self.named(sys::llama_vocab_bos)
     }
 
     /// The token that ends a sequence, if there is one.
     pub fn eos(&self) -> Option<Token> {
-        // SAFETY: the vocabulary is alive.
-        Some(Token(unsafe { sys::llama_vocab_eos(self.as_ptr()) })).filter(|&token| self.contains(token))
+        self.named(sys::llama_vocab_eos)
+    }
+
+    /// The tokens for filling a gap, if the model has them.
+    pub fn infill(&self) -> Option<InfillTokens> {
+        Some(InfillTokens {
+            prefix: self.named(sys::llama_vocab_fim_pre)?,
+            suffix: self.named(sys::llama_vocab_fim_suf)?,
+            middle: self.named(sys::llama_vocab_fim_mid)?,
+            repository: self.named(sys::llama_vocab_fim_rep),
+            file: self.named(sys::llama_vocab_fim_sep),
+        })
+    }
+
+    /// What a reranker expects before its query, between that and the document, and at the end.
+    pub fn pair_frame(&self) -> [Vec<Token>; 3] {
+        let adds = |flag: unsafe extern "C" fn(*const sys::llama_vocab) -> bool| {
+            // SAFETY: the getters passed here only read the vocabulary, which is alive.
+            unsafe { flag(self.as_ptr()) }
+        };
+        let start = self.bos().filter(|_| adds(sys::llama_vocab_get_add_bos));
+        let separator = self.named(sys::llama_vocab_sep);
+        let end = self.eos().or(separator).filter(|_| adds(sys::llama_vocab_get_add_eos));
+        let separator = separator.filter(|_| adds(sys::llama_vocab_get_add_sep));
+        [Vec::from_iter(start), end.into_iter().chain(separator).collect(), Vec::from_iter(end)]
     }
 
     /// What the model expects before a prompt, and after it.

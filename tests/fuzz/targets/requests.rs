@@ -57,7 +57,7 @@ fn read_in_every_dialect(body: &http::field::Field) -> Result<(), Error> {
     let chats = [
         http::openai::request(body),
         http::anthropic::read(body).map(|read| read.0),
-        http::responses::read(body).map(|read| read.0),
+        http::responses::read(body, &serde_json::Value::Null).map(|read| read.0),
     ]
     .map(|request| Ok(vec![request?]));
     let completion = || {
@@ -73,7 +73,10 @@ fn read_in_every_dialect(body: &http::field::Field) -> Result<(), Error> {
 }
 
 fn blames_the_caller(outcome: Result<(), Error>) {
-    assert!(matches!(outcome, Ok(()) | Err(Error::Invalid(_) | Error::TooLarge(_) | Error::Unsupported(_))), "{outcome:?}");
+    assert!(
+        matches!(outcome, Ok(()) | Err(Error::Invalid(_) | Error::TooLarge(_) | Error::Unsupported(_))),
+        "{outcome:?}"
+    );
 }
 
 fuzz_target!(|body: &[u8]| {

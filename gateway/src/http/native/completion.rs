@@ -1,4 +1,4 @@
-//! `POST /completion`.
+//! `POST /completion` and `POST /infill`.
 
 use std::time::Duration;
 
@@ -6,10 +6,10 @@ use axum::extract::State;
 use bytes::Bytes;
 use futures::future::try_join_all;
 use serde_json::{Value, json};
-use sublet_domain::{ChosenToken, Delta, Error, Event, Request, Timings, TokenCount};
+use sublet_domain::{ChosenToken, Delta, Error, Event, Infill, Input, Options, Request, Timings, TokenCount};
 
 use super::{Echo, Scored};
-use crate::backend::Reply;
+use crate::backend::{Backend, Reply};
 use crate::http::field::Field;
 use crate::http::scores::{self, Scores};
 use crate::http::sse::{self, Narrator, Sse};
@@ -28,26 +28,41 @@ struct Form {
     fields: Vec<String>,
 }
 
-fn read(body: &Field) -> Result<(Vec<Request<Picture>>, Form), Error> {
+type Requests = Vec<Request<Picture>>;
+
+fn read_prompts(body: &Field) -> Result<(Requests, Form), Error> {
     let options = options::options(body)?;
     let requests = prompt::requests(&body.at("prompt")?, &options, limits::REPLIES)?;
-    let form = Form {
-        choices: options::choices(body, requests.len())?,
-        stream: options.stream,
-        scores: Scores::of(&options),
-        return_tokens: body.or_default("return_tokens")?,
-        timings_per_token: body.or_default("timings_per_token")?,
-        fields: body.or_default("response_fields")?,
-    };
+    let form = Form::read(body, &options, requests.len())?;
     Ok((requests, form))
 }
 
+fn read_gap(body: &Field) -> Result<(Requests, Form), Error> {
+    let snippet = |it: Field| Ok((it.get::<Option<&str>>("filename")?.unwrap_or("tmp").to_owned(), it.get("text")?));
+    let input = Input::Infill(Infill {
+        prefix: body.get("input_prefix")?,
+        prompt: body.or_default("prompt")?,
+        suffix: body.get("input_suffix")?,
+        extra: body.at("input_extra")?.items()?.map(snippet).collect::<Result<_, Error>>()?,
+    });
+    let options = options::options(body)?;
+    let form = Form::read(body, &options, 1)?;
+    Ok((vec![Request { input, media: Vec::new(), options }], form))
+}
+
 pub async fn complete(State(backend): Shared, body: Bytes) -> Answer {
-    let (requests, form) = body::read(body, read).await?;
+    respond(&backend, body::read(body, read_prompts).await?).await
+}
+
+pub async fn infill(State(backend): Shared, body: Bytes) -> Answer {
+    respond(&backend, body::read(body, read_gap).await?).await
+}
+
+async fn respond(backend: &Backend, (requests, form): (Requests, Form)) -> Answer {
     let requests = backend.prepare_all(requests).await?;
     let replies = backend.generate(requests.clone(), form.choices).await?;
     // The decoder is already reading the prompts while they are rendered again for the result.
-    let echoes = try_join_all(requests.into_iter().map(|request| Echo::of(&backend, request))).await?;
+    let echoes = try_join_all(requests.into_iter().map(|request| Echo::of(backend, request))).await?;
     if form.stream {
         let prompt_tokens = replies.prompt_tokens.clone();
         let has_new_line = vec![false; prompt_tokens.len()];
@@ -70,6 +85,17 @@ pub async fn complete(State(backend): Shared, body: Bytes) -> Answer {
 }
 
 impl Form {
+    fn read(body: &Field, options: &Options, prompts: usize) -> Result<Self, Error> {
+        Ok(Self {
+            choices: options::choices(body, prompts)?,
+            stream: options.stream,
+            scores: Scores::of(options),
+            return_tokens: body.or_default("return_tokens")?,
+            timings_per_token: body.or_default("timings_per_token")?,
+            fields: body.or_default("response_fields")?,
+        })
+    }
+
     fn select<'a>(&self, result: Scored<'a>) -> Scored<'a> {
         if self.fields.is_empty() {
             return result;

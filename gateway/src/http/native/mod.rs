@@ -2,10 +2,12 @@
 
 mod completion;
 mod embeddings;
+mod rerank;
 mod result;
 mod tokens;
 
-pub use self::completion::complete;
+pub use self::completion::{complete, infill};
 pub use self::embeddings::embed;
+pub use self::rerank::rerank;
 pub use self::result::{Echo, Scored, settings};
 pub use self::tokens::{apply_template, detokenize, tokenize};

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 use sublet_domain::{Error, Event, Finish, Summary};
 
+use super::call::Keeper;
 use super::output::{Outline, part};
 use crate::http::blocks::{Block, Blocks, Kind, Listener};
 use crate::http::error::ApiError;
@@ -15,6 +16,7 @@ pub struct Events {
     blocks: Blocks,
     sent: u64,
     timings_per_token: bool,
+    keeper: Option<Keeper>,
 }
 
 /// Numbers and writes events.
@@ -27,8 +29,8 @@ struct Writer<'a> {
 }
 
 impl Events {
-    pub fn new(outline: Outline, timings_per_token: bool) -> Self {
-        Self { outline, blocks: Blocks::default(), sent: 0, timings_per_token }
+    pub fn new(outline: Outline, timings_per_token: bool, keeper: Option<Keeper>) -> Self {
+        Self { outline, blocks: Blocks::default(), sent: 0, timings_per_token, keeper }
     }
 
     fn split<'a>(&'a mut self, out: &'a mut Sse) -> (&'a mut Blocks, Writer<'a>) {
@@ -46,6 +48,7 @@ impl Narrator for Events {
 
     fn event(&mut self, _: usize, event: Event, out: &mut Sse) {
         let timings_per_token = self.timings_per_token;
+        let keeper = self.keeper.take_if(|_| matches!(event, Event::Done(_)));
         let (blocks, mut writer) = self.split(out);
         match event {
             Event::Accepted { .. } => {}
@@ -59,7 +62,7 @@ impl Narrator for Events {
             }
             Event::Done(summary) => {
                 let blocks = blocks.finish(&mut writer);
-                writer.end(&blocks, &summary);
+                writer.end(&blocks, &summary, keeper);
             }
         }
     }
@@ -77,7 +80,7 @@ impl Narrator for Events {
 impl Writer<'_> {
     /// Codex fails its turn on `response.incomplete`, so a reply that a limit cut off ends in `response.completed` too,
     /// as llama-server's does. The response's `status` tells of the cut.
-    fn end(&mut self, blocks: &[Block], summary @ Summary { finish, timings, .. }: &Summary) {
+    fn end(&mut self, blocks: &[Block], summary @ Summary { finish, timings, .. }: &Summary, keeper: Option<Keeper>) {
         let mut response = self.outline.finished(blocks, summary);
         if *finish == Finish::ContextFull {
             if blocks.is_empty() {
@@ -87,6 +90,7 @@ impl Writer<'_> {
             // This makes Codex compact and go on, where it would take half an answer for the end of its work.
             response["end_turn"] = false.into();
         }
+        keeper.into_iter().for_each(|keeper| keeper.keep(&response));
         self.send("completed", json!({ "response": response, "timings": report::timings(timings) }));
     }
 

@@ -11,8 +11,9 @@ use crate::http::tools::{self, Callees, Style};
 /// The request's fields that a response repeats, and that SDKs require in it.
 pub fn echoed(body: &Field) -> Map<String, Value> {
     let defaults = [("tools", json!([])), ("tool_choice", json!("auto")), ("parallel_tool_calls", json!(true))];
+    let defaults = defaults.into_iter().chain([("previous_response_id", Value::Null), ("store", json!(true))]);
     let given = |key: &str| body.value.get(key).filter(|value| !value.is_null()).cloned();
-    defaults.into_iter().map(|(key, default)| (key.to_owned(), given(key).unwrap_or(default))).collect()
+    defaults.map(|(key, default)| (key.to_owned(), given(key).unwrap_or(default))).collect()
 }
 
 /// Whether a limit ended the reply.

@@ -9,10 +9,11 @@ use crate::http::options;
 use crate::http::tools::{self, Callee, Callees, Style};
 use crate::pictures::Picture;
 
-const NOT_STORED: &str = "nothing is stored, so send the whole conversation as input";
+const NOT_STORED: &str = "send the whole conversation as input, or name a previous_response_id";
 const SEARCH: &str = "tool_search";
 
-pub fn read(body: &Field) -> Result<(Request<Picture>, Callees), Error> {
+/// The request of `body`, whose input follows the `earlier` items.
+pub fn read(body: &Field, earlier: &Value) -> Result<(Request<Picture>, Callees), Error> {
     refuse_the_unsupported(body)?;
     let mut conversation = Conversation::new(body)?;
     offer(&mut conversation, &body.at("tools")?, None, false)?;
@@ -24,6 +25,8 @@ pub fn read(body: &Field) -> Result<(Request<Picture>, Callees), Error> {
     if !instructions.is_empty() {
         conversation.say(Role::System, vec![Part::Text(instructions)]);
     }
+    let earlier = Field { value: earlier, path: "the previous response's items".into() };
+    earlier.items()?.try_for_each(|field| item(&mut conversation, &field))?;
     let input = body.at("input")?;
     match input.value {
         Value::String(text) => conversation.say(Role::User, vec![Part::Text(text.clone())]),
@@ -35,10 +38,10 @@ pub fn read(body: &Field) -> Result<(Request<Picture>, Callees), Error> {
 }
 
 fn refuse_the_unsupported(body: &Field) -> Result<(), Error> {
-    for key in ["previous_response_id", "conversation", "prompt"] {
+    for key in ["conversation", "prompt"] {
         body.refuse(key, NOT_STORED)?;
     }
-    body.refuse("background", "nothing is stored, so wait for the response")?;
+    body.refuse("background", "wait for the response")?;
     body.refuse("moderation", "this server has no moderation model")?;
     let elsewhere = "/v1/chat/completions gives logprobs";
     body.refuse("top_logprobs", elsewhere)?;

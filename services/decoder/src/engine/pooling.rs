@@ -17,6 +17,8 @@ pub enum Pooling {
     First,
     /// The last token's.
     Last,
+    /// The runner gives the score of a classification head, which after the last pass is the whole prompt's.
+    Score,
 }
 
 impl Pooling {
@@ -36,12 +38,14 @@ impl Pooling {
             Self::Mean => 0..length,
             Self::First => 0..1,
             Self::Last => length - 1..length,
+            Self::Score => 0..0,
         }
     }
 }
 
 /// The sum of the states that count, as far as the prompt has been read.
 pub struct Pool {
+    /// None count towards a score.
     counted: Range<usize>,
     length: usize,
     sum: Vec<f64>,
@@ -55,6 +59,9 @@ impl Pool {
 
     /// Takes in the states of the next `cells`. After the last, it gives the vector.
     pub fn add(&mut self, cells: Range<usize>, states: &[f32]) -> Option<Result<Vec<f32>, Error>> {
+        if self.counted.is_empty() {
+            return (cells.end == self.length).then(|| finite(states.to_vec()));
+        }
         let width = states.len() / cells.len();
         if cells.start == 0 {
             self.sum = vec![0.0; width];
@@ -62,14 +69,14 @@ impl Pool {
         for (_, state) in cells.clone().zip(states.chunks_exact(width)).filter(|it| self.counted.contains(&it.0)) {
             self.sum.iter_mut().zip(state).for_each(|(sum, &value)| *sum += f64::from(value));
         }
-        (cells.end == self.length).then(|| {
-            let vector: Vec<_> = self.sum.iter().map(|sum| (sum / self.counted.len() as f64) as f32).collect();
-            let is_finite = vector.iter().all(|value| value.is_finite());
-            is_finite
-                .then_some(vector)
-                .ok_or_else(|| Error::Internal("the model's states are not finite numbers".into()))
-        })
+        let mean = |sum: &f64| (sum / self.counted.len() as f64) as f32;
+        (cells.end == self.length).then(|| finite(self.sum.iter().map(mean).collect()))
     }
+}
+
+fn finite(vector: Vec<f32>) -> Result<Vec<f32>, Error> {
+    let is_finite = vector.iter().all(|value| value.is_finite());
+    is_finite.then_some(vector).ok_or_else(|| Error::Internal("the model's states are not finite numbers".into()))
 }
 
 /// What bounds a prompt of an encoder-only model, whose tokens all attend to each other.

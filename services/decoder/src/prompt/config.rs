@@ -31,6 +31,13 @@ pub enum Embeddings {
     Unpooled,
 }
 
+impl Embeddings {
+    /// Whether the server reranks.
+    pub fn are_scores(self) -> bool {
+        self == Self::Pooled(Pooling::Score)
+    }
+}
+
 impl Default for TextConfig {
     fn default() -> Self {
         Self { chat: ChatConfig::default(), max_tokens: None, cache_prompt: true, embeddings: Embeddings::Off }

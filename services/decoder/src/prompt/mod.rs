@@ -53,10 +53,14 @@ impl Jobs {
         Ok((job, reader))
     }
 
-    /// The job that makes the vector of `request`'s prompt.
+    /// The job that makes the vector of `request`'s prompt, or the score of its pair.
     pub fn embedding(&self, request: &Request<Media>, span: tracing::Span) -> Result<Job, Error> {
+        let unsupported = |advice: &str| Err(Error::Unsupported(advice.into()));
+        let (reranks, is_pair) = (self.config.embeddings.are_scores(), matches!(request.input, Input::Pair(_)));
         let pooling = match self.config.embeddings {
-            Embeddings::Off => return Err(Error::Unsupported("start the server with --embeddings for this".into())),
+            _ if is_pair && !reranks => return unsupported("start the server with --reranking for this"),
+            _ if reranks && !is_pair => return unsupported("a server with --reranking makes no embeddings"),
+            Embeddings::Off => return unsupported("start the server with --embeddings for this"),
             Embeddings::AsInFile => self.pooling,
             Embeddings::Pooled(pooling) => Some(pooling),
             Embeddings::Unpooled => None,
@@ -64,10 +68,7 @@ impl Jobs {
         let advice =
             "the pooling is none, which gives no single vector: start the server with --pooling mean, cls or last";
         let pooling = Some(pooling.ok_or_else(|| Error::Invalid(advice.into()))?);
-        let Input::Raw(parts) = &request.input else {
-            return Err(Error::Invalid("only a raw prompt can be embedded".into()));
-        };
-        let (prompt, sampler) = self.prompter.prepare_embedding(parts, &request.media)?;
+        let (prompt, sampler) = self.prompter.prepare_embedding(request)?;
         Ok(Job {
             prompt,
             ends_with_user: false,

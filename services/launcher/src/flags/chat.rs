@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value};
-use sublet_decoder::{ChatConfig, Embeddings, TextConfig};
+use sublet_decoder::{ChatConfig, Embeddings, InfillConfig, TextConfig};
 use sublet_domain::{Reasoning, ReasoningFormat, SamplingChanges, TokenCount};
 
 use super::read_text;
@@ -51,6 +51,9 @@ pub struct ChatFlags {
     /// Keep the thinking of earlier turns in the prompt
     #[arg(long, env = "LLAMA_ARG_REASONING_PRESERVE", switch("on"))]
     reasoning_preserve: bool,
+    /// Put an infill's suffix before its prefix, as some models were trained
+    #[arg(long, switch("off"))]
+    spm_infill: bool,
     /// Reuse the start of an earlier prompt
     #[arg(long, env = "LLAMA_ARG_CACHE_PROMPT", switch("on"))]
     cache_prompt: bool,
@@ -71,7 +74,12 @@ impl ChatFlags {
         self.reasoning.0.or_else(variable) == Some(true)
     }
 
-    pub fn config(&self, sampling: SamplingChanges, embeddings: Embeddings) -> Result<TextConfig, Error> {
+    pub fn config(
+        &self,
+        sampling: SamplingChanges,
+        embeddings: Embeddings,
+        batch: Option<u32>,
+    ) -> Result<TextConfig, Error> {
         let from_file = self.chat_template_file.as_deref().map(read_template);
         let chat = ChatConfig {
             chat_template: from_file.transpose()?.or_else(|| self.chat_template.clone()),
@@ -92,6 +100,11 @@ impl ChatFlags {
             preserve_reasoning: (!self.reasoning_preserve).then_some(false),
             sampling,
             stop: self.reverse_prompt.clone(),
+            infill: InfillConfig {
+                window: batch.map_or(InfillConfig::default().window, |tokens| tokens as usize),
+                reserve: 2 * self.n_predict.0.unwrap_or(0) as usize,
+                suffix_first: self.spm_infill,
+            },
         };
         Ok(TextConfig {
             chat,

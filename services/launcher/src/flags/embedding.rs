@@ -1,4 +1,4 @@
-//! Embeddings.
+//! Embeddings and reranking.
 
 use clap::{Args, ValueEnum};
 use sublet_decoder::{Embeddings, Pooling};
@@ -11,6 +11,9 @@ pub struct EmbeddingFlags {
     /// Answer /v1/embeddings, beside chat
     #[arg(long, alias = "embedding", env = "LLAMA_ARG_EMBEDDINGS", switch("off"))]
     embeddings: bool,
+    /// Answer /v1/rerank, with a model that has a classification head
+    #[arg(long, alias = "rerank", env = "LLAMA_ARG_RERANKING", switch("off"))]
+    reranking: bool,
     /// How the states of a text's tokens become one vector [default: the model's]
     #[arg(long, env = "LLAMA_ARG_POOLING", value_name = "KIND")]
     pooling: Option<Kind>,
@@ -22,17 +25,20 @@ enum Kind {
     Mean,
     Cls,
     Last,
+    Rank,
 }
 
 impl EmbeddingFlags {
     pub fn config(&self) -> Embeddings {
         match self.pooling {
+            _ if self.reranking => Embeddings::Pooled(Pooling::Score),
             _ if !self.embeddings => Embeddings::Off,
             None => Embeddings::AsInFile,
             Some(Kind::None) => Embeddings::Unpooled,
             Some(Kind::Mean) => Embeddings::Pooled(Pooling::Mean),
             Some(Kind::Cls) => Embeddings::Pooled(Pooling::First),
             Some(Kind::Last) => Embeddings::Pooled(Pooling::Last),
+            Some(Kind::Rank) => Embeddings::Pooled(Pooling::Score),
         }
     }
 }

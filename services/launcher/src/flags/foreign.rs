@@ -87,8 +87,8 @@ const MISSING: &[(&str, &str)] = &[
     ),
     (
         "leave it out",
-        "-sp --special, --spm-infill, --skip-chat-parsing SKIP_CHAT_PARSING,
-        --embd-normalize =, --rerank --reranking RERANKING,
+        "-sp --special, --skip-chat-parsing SKIP_CHAT_PARSING,
+        --embd-normalize =,
         --video-fps =, --video-timestamp-interval =, --video-ffmpeg-dir =, --tts-lang =,
         --tts-voice =, --reuse-port REUSE_PORT, --path = STATIC_PATH, --api-prefix = API_PREFIX,
         --cors-methods = CORS_METHODS, --cors-headers = CORS_HEADERS,

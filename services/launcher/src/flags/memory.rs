@@ -18,7 +18,7 @@ pub struct MemoryFlags {
     /// The most tokens in one pass; auto is 2048, 1024 or 512 on a GPU, and 512 on the CPU
     #[arg(long, env = "LLAMA_ARG_UBATCH", value_name = "N", default_value = "auto", value_parser = count::<{ 1 << 20 }>)]
     pub ubatch_size: Auto<u32>,
-    /// A ceiling for --ubatch-size
+    /// A ceiling for --ubatch-size, and the tokens around an infill's gap [default for those: 2048]
     #[arg(short, long, env = "LLAMA_ARG_BATCH", value_name = "N", value_parser = count::<{ 1 << 24 }>)]
     pub batch_size: Option<Auto<u32>>,
     /// The number format of cached keys

@@ -138,7 +138,7 @@ impl SamplingFlags {
 struct Order(Vec<SamplerKind>);
 
 /// Each sampler's letter and names, the names without `_` or `-`.
-const SAMPLERS: [(SamplerKind, char, &[&str]); 10] = [
+const SAMPLERS: [(SamplerKind, char, &[&str]); 11] = [
     (SamplerKind::Penalties, 'e', &["penalties"]),
     (SamplerKind::Dry, 'd', &["dry"]),
     (SamplerKind::TopNSigma, 's', &["topnsigma"]),
@@ -149,6 +149,7 @@ const SAMPLERS: [(SamplerKind, char, &[&str]); 10] = [
     (SamplerKind::Xtc, 'x', &["xtc"]),
     (SamplerKind::Temperature, 't', &["temperature", "temp"]),
     (SamplerKind::AdaptiveP, 'a', &["adaptivep"]),
+    (SamplerKind::Infill, 'i', &["infill"]),
 ];
 
 fn by_names(text: &str) -> Result<Order, String> {

@@ -3,6 +3,8 @@
 use serde_json::{Map, Value};
 use sublet_domain::{Reasoning, SamplingChanges};
 
+use super::infill::InfillConfig;
+
 /// The server's defaults for templates, thinking and sampling.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ChatConfig {
@@ -22,6 +24,8 @@ pub struct ChatConfig {
     pub sampling: SamplingChanges,
     /// Texts that end the content, unless a request has its own.
     pub stop: Vec<String>,
+    /// How a gap in a file is shown.
+    pub infill: InfillConfig,
 }
 
 impl Default for ChatConfig {
@@ -35,6 +39,7 @@ impl Default for ChatConfig {
             preserve_reasoning: None,
             sampling: SamplingChanges::default(),
             stop: Vec::new(),
+            infill: InfillConfig::default(),
         }
     }
 }

@@ -6,6 +6,7 @@ mod conversation;
 mod efforts;
 mod form;
 mod history;
+mod infill;
 mod jinja;
 mod python;
 mod shield;
@@ -17,12 +18,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use sublet_domain::{
-    Chat, Error, Input, Media, ModelInfo, RawPart, RenderedPrompt, Request, Sampling, Segment, Token, TokenCount,
+    Chat, Error, Infill, Input, Media, ModelInfo, Part, RawPart, RenderedPrompt, Request, Sampling, Segment, Token,
+    TokenCount,
 };
 use sublet_llama::{Model, Vocabulary};
 
 pub use self::config::ChatConfig;
 use self::form::{Forms, Sides};
+pub use self::infill::InfillConfig;
 use self::shield::Piece;
 use self::stack::on_stack;
 use self::template::{Start, Template};
@@ -35,6 +38,7 @@ const STACK: usize = 256 << 20;
 /// A text of more bytes than this for each token of the context is counted in pieces before it is tokenized.
 const LIKELY_TOO_LONG: usize = 8;
 const PIECE: usize = 16 << 10;
+const ONLY_SCORED: &str = "a query and a document can only be scored";
 /// The most alternatives reported for one token.
 const MOST_ALTERNATIVES: u32 = 1000;
 
@@ -113,6 +117,12 @@ impl Prompter {
                     .try_for_each(|part| if let RawPart::Text(text) = part { self.may_fit(text) } else { Ok(()) })?;
                 Ok((self.fitting(self.raw_prompt(parts, &request.media)?)?, self.forms.raw(constraint)?, None))
             }
+            Input::Infill(infill) => Ok((
+                self.fitting(vec![PromptPart::Tokens(self.infill_prompt(infill)?)])?,
+                self.forms.raw(constraint)?,
+                None,
+            )),
+            Input::Pair(_) => Err(invalid(ONLY_SCORED)),
             Input::Chat(chat) => {
                 // A message takes at least a token.
                 if chat.messages.len() > self.info.context.0 as usize {
@@ -144,13 +154,18 @@ impl Prompter {
         }
         let stops = if options.stop.is_empty() { &self.config.stop } else { &options.stop };
         let mut reader = Reader::new(spelling, layout, calls, self.stops.get(stops, || Stops::new(stops.clone()))?);
+        reader.demand_indent(options.least_indent as usize);
         reader.keep(rendering);
         Ok(Prepared { prompt, sampler, reader })
     }
 
     /// The prompt of a request that wants no reply, and a sampler that binds nothing.
-    pub fn prepare_embedding(&self, parts: &[RawPart], media: &[Media]) -> Result<(Vec<PromptPart>, Sampler), Error> {
-        let prompt = on_stack(STACK, || self.raw_prompt(parts, media))?;
+    pub fn prepare_embedding(&self, request: &Request<Media>) -> Result<(Vec<PromptPart>, Sampler), Error> {
+        let prompt = on_stack(STACK, || match &request.input {
+            Input::Raw(parts) => self.raw_prompt(parts, &request.media),
+            Input::Pair(pair) => self.pair_prompt(pair, &request.media),
+            Input::Chat(_) | Input::Infill(_) => Err(invalid("only a raw prompt can be embedded")),
+        })?;
         let guide = self.forms.raw(None)?.guide;
         Ok((prompt, Sampler::new(&Sampling::default(), &self.vocabulary, self.info.context, guide, None)?))
     }
@@ -163,6 +178,11 @@ impl Prompter {
                 let tokens = length(&self.chat_prompt(&self.tokenized(&prompt, start)?, &request.media)?);
                 Ok(RenderedPrompt { text: self.template.shield.reveal(&prompt), tokens })
             }
+            Input::Infill(infill) => {
+                let tokens = self.infill_prompt(infill)?;
+                Ok(RenderedPrompt { text: self.detokenize(&tokens)?, tokens: TokenCount::of(tokens.len()) })
+            }
+            Input::Pair(_) => Err(invalid(ONLY_SCORED)),
             Input::Raw(parts) => {
                 let shown = |part: &RawPart| match part {
                     RawPart::Text(text) => Ok(text.clone()),
@@ -223,11 +243,41 @@ impl Prompter {
         let (before, after) = self.vocabulary.frame();
         let mut prompt = Vec::new();
         push_tokens(&mut prompt, before);
-        for (tokens, index) in &rendering.stretches {
-            push_tokens(&mut prompt, tokens.iter().copied());
-            prompt.extend(index.map(|index| medium(media, index)).transpose()?);
-        }
+        push_rendering(&mut prompt, rendering, media)?;
         push_tokens(&mut prompt, after);
+        Ok(prompt)
+    }
+
+    fn infill_prompt(&self, gap: &Infill) -> Result<Vec<Token>, Error> {
+        self.may_fit(&gap.prompt)?;
+        infill::prompt(gap, &self.vocabulary, self.config.infill, self.info.context)
+    }
+
+    /// A query and a document in the model's template for reranking, or else between its separators.
+    fn pair_prompt(&self, pair: &[Vec<Part>; 2], media: &[Media]) -> Result<Vec<PromptPart>, Error> {
+        let shield = &self.template.shield;
+        let shielded = |part: &Part| match part {
+            Part::Text(text) => shield.text(text),
+            Part::Media(index) => shield.marker(*index),
+        };
+        let [query, document] = pair.each_ref().map(|parts| parts.iter().map(shielded).collect::<String>());
+        let mut prompt = Vec::new();
+        let push = |prompt: &mut Vec<PromptPart>, text: &str| {
+            self.may_fit(text)?;
+            push_rendering(prompt, &self.tokenized(text, Start::Fresh)?, media)
+        };
+        if let Some(template) = self.vocabulary.model().metadata("tokenizer.chat_template.rerank") {
+            let pieces: Vec<_> = template.split("{query}").map(|text| text.replace("{document}", &document)).collect();
+            push(&mut prompt, &pieces.join(&query))?;
+        } else if media.is_empty() {
+            let [start, between, end] = self.vocabulary.pair_frame();
+            for (tokens, text) in [(start, &query[..]), (between, &document[..]), (end, "")] {
+                push_tokens(&mut prompt, tokens);
+                push(&mut prompt, text)?;
+            }
+        } else {
+            return Err(invalid("pictures need a reranker whose file has a template for reranking"));
+        }
         Ok(prompt)
     }
 
@@ -283,6 +333,14 @@ fn push_tokens(prompt: &mut Vec<PromptPart>, tokens: impl IntoIterator<Item = To
         _ if tokens.peek().is_some() => prompt.push(PromptPart::Tokens(tokens.collect())),
         _ => {}
     }
+}
+
+fn push_rendering(prompt: &mut Vec<PromptPart>, rendering: &Rendering, media: &[Media]) -> Result<(), Error> {
+    for (tokens, index) in &rendering.stretches {
+        push_tokens(prompt, tokens.iter().copied());
+        prompt.extend(index.map(|index| medium(media, index)).transpose()?);
+    }
+    Ok(())
 }
 
 fn medium(media: &[Media], index: usize) -> Result<PromptPart, Error> {

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use sublet_domain::{ChosenToken, Delta, ScoredToken, Timings, Token};
+use sublet_domain::{ChosenToken, Delta, Finish, ScoredToken, Timings, Token};
 
 use super::calls::CallReader;
 use super::characters::Characters;
@@ -35,8 +35,11 @@ pub struct Reader {
     reasoning: String,
     content: String,
     tokens: Vec<ChosenToken>,
-    /// The stop string that ended the content.
-    stop: Option<String>,
+    /// The fewest blanks that a line may begin with, and how many the current one still lacks.
+    least_indent: usize,
+    lacking_indent: usize,
+    /// What ended the content.
+    stop: Option<Finish>,
     timings: Timings,
     /// What the request's other choices may yet want to share.
     kept: Option<Box<dyn Any + Send + Sync>>,
@@ -62,6 +65,8 @@ impl Reader {
             reasoning: String::new(),
             content: if let Layout::Inline(opening) = layout { opening } else { String::new() },
             tokens: Vec::new(),
+            least_indent: 0,
+            lacking_indent: 0,
             stop: None,
             timings: Timings::default(),
             kept: None,
@@ -71,6 +76,11 @@ impl Reader {
     /// Keeps `value` alive until the reply ends.
     pub(crate) fn keep(&mut self, value: impl Any + Send + Sync) {
         self.kept = Some(Box::new(value));
+    }
+
+    /// Ends the content at the first new line that begins with fewer `blanks`.
+    pub(crate) fn demand_indent(&mut self, blanks: usize) {
+        self.least_indent = blanks;
     }
 
     /// Adds a token.
@@ -95,9 +105,9 @@ impl Reader {
         self.end_character();
     }
 
-    /// The stop string that has ended the content.
-    pub fn stop(&self) -> Option<&str> {
-        self.stop.as_deref()
+    /// Why the content has ended, if a stop string or a line's indent has ended it.
+    pub fn stop(&self) -> Option<&Finish> {
+        self.stop.as_ref()
     }
 
     /// Whether a tool call has begun.
@@ -157,9 +167,15 @@ impl Reader {
 
     fn write_content(&mut self, text: &str) {
         let from = self.content.len();
-        self.content += text;
+        let dedent = text.bytes().position(|byte| {
+            let is_dedent = self.lacking_indent > 0 && !matches!(byte, b' ' | b'\t');
+            self.lacking_indent = if byte == b'\n' { self.least_indent } else { self.lacking_indent.saturating_sub(1) };
+            is_dedent
+        });
+        self.content += &text[..dedent.unwrap_or(text.len())];
+        self.stop = dedent.map(|_| Finish::MaxTokens);
         if let Some((start, stop)) = self.stops.find(&self.content, from) {
-            self.stop = Some(stop.to_owned());
+            self.stop = Some(Finish::Stop(stop.to_owned()));
             self.content.truncate(start);
         }
     }

@@ -18,6 +18,8 @@ const HIGHEST_LOGIT: f32 = 1e30;
 /// Each breaker costs a pass over the vocabulary.
 const MOST_BREAKERS: usize = 64;
 const MOST_SAMPLERS: usize = 32;
+/// The infill sampler compares each candidate with each.
+const MOST_FOR_INFILL: i32 = 128;
 
 /// Says which tokens may be chosen.
 pub(super) trait Filter {
@@ -233,7 +235,7 @@ fn has_effect(kind: SamplerKind, with: &Sampling) -> bool {
         SamplerKind::TopP => with.top_p < 1.0,
         SamplerKind::MinP => with.min_p > 0.0,
         SamplerKind::Xtc => with.xtc_probability > 0.0 && with.xtc_threshold <= 0.5,
-        SamplerKind::Temperature => true,
+        SamplerKind::Temperature | SamplerKind::Infill => true,
         // It draws, so it runs last wherever it is named.
         SamplerKind::AdaptiveP => false,
     }
@@ -262,6 +264,11 @@ fn checked(settings: &Sampling, context: TokenCount) -> Result<Sampling, Error> 
     }
     if settings.samplers.len() > MOST_SAMPLERS {
         return refuse(format!("samplers may have at most {MOST_SAMPLERS} entries"));
+    }
+    let first = settings.samplers.iter().find(|kind| matches!(kind, SamplerKind::TopK | SamplerKind::Infill));
+    let is_narrowed = first == Some(&SamplerKind::TopK) && (1..=MOST_FOR_INFILL).contains(&settings.top_k);
+    if settings.samplers.contains(&SamplerKind::Infill) && !is_narrowed {
+        return refuse(format!("the infill sampler must follow a top_k of 1 to {MOST_FOR_INFILL}"));
     }
     // The stages allocate their whole window at once.
     let window = |tokens: i32| u32::try_from(tokens).unwrap_or(u32::MAX).min(context.0) as i32;
