@@ -8,10 +8,11 @@ import termios
 from concurrent.futures import ThreadPoolExecutor
 
 import gguf
+import numpy as np
 import pytest
 from huggingface_hub import scan_cache_dir
 
-from harness import Server, pictures, run_sublet, same_result, user
+from harness import Server, models, pictures, run_sublet, same_result, user
 from harness.hub import REPO, SILENCE, Hub, digest
 from harness.server import binary, environment
 
@@ -222,3 +223,51 @@ def test_a_terminal_shows_a_progress_bar(env):
                 shown += os.read(screen, 4096)
     os.close(screen)
     assert process.returncode == 0 and "█".encode() in shown
+
+
+def names_fetched(hub):
+    return [name for name, _ in hub.downloads]
+
+
+def test_a_head_in_a_file_of_its_own_is_fetched_for_a_model_that_lacks_one_and_drafts(hub, env):
+    model, head = models.tiny("--separate-head"), "MTP/mtp-model-Q8_0.gguf"
+    hub.files = {MODEL: model.model.read_bytes(), head: (model.folder / "head.gguf").read_bytes()}
+    hub.files["mtp-other-Q4_K_M.gguf"] = b"for another model"
+    fetched(env, "--spec-type", "none")
+    assert names_fetched(hub) == [MODEL]
+    # Without it the model is only slower.
+    hub.failures[head] = 503
+    assert "using the cached copy" in fetch(env).stderr
+    hub.failures.clear()
+    for flags in [(), ("--offline",)]:
+        with Server("-hf", REPO, *SIZES, *flags, env=env) as server:
+            assert server.chat("Count.").accepted > 0
+    assert names_fetched(hub) == [MODEL, head]
+
+
+def test_a_model_that_has_its_head_and_needs_no_table_gets_neither(hub, env):
+    hub.files |= dict.fromkeys(["mtp-model-Q4_K_M.gguf", "ple-model-Q4_K_M.gguf"], b"not needed")
+    fetched(env)
+    assert names_fetched(hub) == [MMPROJ, MODEL]
+
+
+def header(path, *tensors):
+    """The least that shows a file to be Qwen4's, with these tensors."""
+    writer = gguf.GGUFWriter(path, "qwen4exp")
+    writer.add_array("qwen4exp.ple.layers", [1])
+    for name in tensors:
+        writer.add_tensor(name, np.zeros(32, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize("case", ["apart", "within", "given"])
+def test_an_n_gram_table_is_fetched_only_for_a_model_that_lacks_it(hub, env, tmp_path, case):
+    model, table, tensor = f"no-ple-{MODEL}", "ple-model-IQ4_NL.gguf", "per_layer_token_embd.weight"
+    hub.files = {"ple-model-Q4_K_M.gguf": b"not this one", table: header(tmp_path / table, tensor)}
+    hub.files[model] = header(tmp_path / model, tensor if case == "within" else "token_embd.weight")
+    fetch(env, *(("--ple", str(tmp_path / table)) if case == "given" else ()))
+    assert names_fetched(hub) == [model, table][: 1 + (case == "apart")]

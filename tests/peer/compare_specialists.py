@@ -24,13 +24,14 @@ GAPS: list[Json] = [
     GAP | {"input_prefix": "x = 1\n" * 50, "input_suffix": "y = 2\n" * 50, "input_extra": [{"text": "z = 3\n" * 20}]},
     GAP | {"prompt": "", "samplers": ["top_k", "top_p", "infill"], "top_k": 3, "seed": 1, "temperature": 1},
 ]
-NOISE = 0.005
+# What rounding alone may change of a score, and of a logprob.
+SCORE_NOISE, LOGPROB_NOISE = 0.002, 0.02
 
 
-def agree(name: str, ours: list[float], theirs: list[float]) -> bool:
+def agree(name: str, ours: list[float], theirs: list[float], noise: float) -> bool:
     apart, spread = float(np.abs(np.subtract(ours, theirs)).max()), float(np.ptp(theirs))
     print(f"{name}: {apart:.1e} from llama-server's, which spread over {spread:.1e}")
-    return apart < NOISE < spread / 10
+    return apart < noise < spread / 10
 
 
 def reranks_alike(binary: Path, name: str) -> bool:
@@ -39,7 +40,7 @@ def reranks_alike(binary: Path, name: str) -> bool:
         replies = [post(at, "/v1/rerank", SEARCH) for at in (server.url, url)]
     orders = [(reply["usage"], [result["index"] for result in reply["results"]]) for reply in replies]
     ours, theirs = ([result["relevance_score"] for result in reply["results"]] for reply in replies)
-    return agree(name, ours, theirs) and orders[0] == orders[1]
+    return agree(name, ours, theirs, SCORE_NOISE) and orders[0] == orders[1]
 
 
 def fills_alike(binary: Path, *more: str) -> bool:
@@ -52,7 +53,7 @@ def fills_alike(binary: Path, *more: str) -> bool:
         print(*texts, sep="\nis not\n")
         return False
     ours, theirs = ([it["logprob"] for reply in side for it in reply["completion_probabilities"]] for side in sides)
-    return agree(" ".join(["infill", *more]), ours, theirs)
+    return agree(" ".join(["infill", *more]), ours, theirs, LOGPROB_NOISE)
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ use sublet_sockets::Socket;
 use tokio::task::spawn_blocking;
 
 use crate::flags::Flags;
+use crate::hub::Bundle;
 use crate::{Error, hub};
 
 /// A stamp covers this many stretches of a file, evenly spread from its start to its end, of this many bytes.
@@ -26,6 +27,7 @@ pub struct Files {
     pub model: PathBuf,
     pub shards: Vec<PathBuf>,
     pub mmproj: Option<PathBuf>,
+    pub draft: Option<PathBuf>,
     /// Every file that a service loads, as it was at the start.
     stamps: Vec<(Kind, PathBuf, Stamp)>,
 }
@@ -62,9 +64,9 @@ impl Files {
         };
         drafting.draft_file().into_iter().try_for_each(|path| note(Kind::Draft, path))?;
         adapters.all().iter().try_for_each(|adapter| note(Kind::Adapter, adapter.path.as_ref()))?;
-        let (model, mmproj) = match (&flags.model, &flags.hf_repo) {
-            (Some(model), None) => (model.clone(), None),
-            (None, Some(reference)) => hub::fetch(reference, flags)?,
+        let Bundle { model, mmproj, table, head } = match (&flags.model, &flags.hf_repo) {
+            (Some(model), None) => Bundle { model: model.clone(), ..Bundle::default() },
+            (None, Some(reference)) => hub::fetch(reference, flags, drafting.wants_head_file())?,
             (Some(_), Some(_)) => return Err(Error::Flags("both --model and --hf-repo are set; keep one".into())),
             (None, None) => {
                 return Err(Error::Flags("no model: give --model FILE or -hf USER/REPO; see --help".into()));
@@ -73,12 +75,13 @@ impl Files {
         let mmproj = flags.mmproj.clone().or(mmproj).filter(|_| flags.mmproj_auto);
         note(Kind::Model, &model)?;
         mmproj.iter().try_for_each(|path| note(Kind::Mmproj, path))?;
-        let shards = flags.shard.clone();
+        head.iter().try_for_each(|path| note(Kind::Draft, path))?;
+        let (shards, draft) = ([&flags.shard[..], &table[..]].concat(), drafting.draft_file().cloned().or(head));
         shards.iter().try_for_each(|path| note(Kind::Shard, path))?;
         if embedding.config().are_scores() {
             check_reranker(&model, &shards)?;
         }
-        Ok(Self { model, shards, mmproj, stamps })
+        Ok(Self { model, shards, mmproj, draft, stamps })
     }
 
     /// Fails unless the files that `services` load are those that the plan was made for.

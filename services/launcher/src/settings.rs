@@ -58,7 +58,7 @@ impl Settings {
                 adapters: adapters.all().into_iter().map(|adapter| adapter.path.into()).collect(),
                 ..whole(&self.files.model)
             },
-            draft_weights: drafting.draft_file().map(whole),
+            draft_weights: self.files.draft.as_ref().map(whole),
             ngram: drafting.ngram(),
             embeddings: self.flags.embedding.config() != sublet_decoder::Embeddings::Off,
             reranks: self.flags.embedding.config().are_scores(),

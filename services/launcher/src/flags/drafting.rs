@@ -80,6 +80,11 @@ impl DraftingFlags {
         self.model_draft.as_ref().filter(|_| !self.is_off())
     }
 
+    /// Whether an MTP head that comes with a download may draft.
+    pub fn wants_head_file(&self) -> bool {
+        self.allows_mtp() && self.model_draft.is_none()
+    }
+
     /// The fewest tokens that a look-up matches, if look-ups draft.
     pub fn ngram(&self) -> Option<usize> {
         self.names(DrafterKind::Ngram).then_some(self.spec_ngram_simple_size_n as usize)

@@ -19,7 +19,7 @@ pub struct SourceFlags {
     /// The vision encoder's GGUF file
     #[arg(long, env = "LLAMA_ARG_MMPROJ", value_name = "FILE")]
     pub mmproj: Option<PathBuf>,
-    /// Download the model and its mmproj from Hugging Face; the default QUANT is Q4_K_M
+    /// Download the model and the files that belong with it from Hugging Face; the default QUANT is Q4_K_M
     #[arg(long, env = "LLAMA_ARG_HF_REPO", value_name = "USER/REPO[:QUANT]")]
     pub hf_repo: Option<Reference>,
     /// The model's file in that repository, in place of QUANT

@@ -67,7 +67,7 @@ impl Plan {
         let planner = Planner::open(&settings.model(&device, 0))?;
         let is_missing = |kind| flags.drafting.names(kind) && !planner.drafters().contains(&kind);
         if is_missing(DrafterKind::Head) {
-            return Err(Error::NoHead(flags.drafting.draft_file().unwrap_or(&settings.files.model).clone()));
+            return Err(Error::NoHead(settings.files.draft.as_ref().unwrap_or(&settings.files.model).clone()));
         }
         if is_missing(DrafterKind::Model) {
             return Err(Error::Flags(
