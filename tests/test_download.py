@@ -8,7 +8,6 @@ import termios
 from concurrent.futures import ThreadPoolExecutor
 
 import gguf
-import numpy as np
 import pytest
 from huggingface_hub import scan_cache_dir
 
@@ -251,23 +250,23 @@ def test_a_model_that_has_its_head_and_needs_no_table_gets_neither(hub, env):
     assert names_fetched(hub) == [MMPROJ, MODEL]
 
 
-def header(path, *tensors):
-    """The least that shows a file to be Qwen4's, with these tensors."""
-    writer = gguf.GGUFWriter(path, "qwen4exp")
-    writer.add_array("qwen4exp.ple.layers", [1])
-    for name in tensors:
-        writer.add_tensor(name, np.zeros(32, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path.read_bytes()
+def test_qwen4_gets_its_table_as_a_file_or_as_a_part_and_only_once(hub, env):
+    apart, in_parts = models.qwen4("--separate-table", "--separate-head", "--fp8"), models.qwen4("--table-part")
+    names = {"mmproj": MMPROJ, "model": f"no-ple-{MODEL}", "table": "ple-model-F8_E4M3.gguf", "head": f"mtp-{MODEL}"}
+    hub.files = {name: (apart.folder / f"{file}.gguf").read_bytes() for file, name in names.items()}
+    parts = {f"Q8_0/{part.name}": part.read_bytes() for part in sorted(in_parts.folder.glob("model-0*"))}
+    hub.files |= parts | {"ple-model-Q4_K_M.gguf": b"not this one"}
+    fetched(env, "-hf", f"{REPO}:Q8_0")
+    assert names_fetched(hub) == [MMPROJ, *parts] and len(parts) == 2
 
-
-@pytest.mark.parametrize("case", ["apart", "within", "given"])
-def test_an_n_gram_table_is_fetched_only_for_a_model_that_lacks_it(hub, env, tmp_path, case):
-    model, table, tensor = f"no-ple-{MODEL}", "ple-model-IQ4_NL.gguf", "per_layer_token_embd.weight"
-    hub.files = {"ple-model-Q4_K_M.gguf": b"not this one", table: header(tmp_path / table, tensor)}
-    hub.files[model] = header(tmp_path / model, tensor if case == "within" else "token_embd.weight")
-    fetch(env, *(("--ple", str(tmp_path / table)) if case == "given" else ()))
-    assert names_fetched(hub) == [model, table][: 1 + (case == "apart")]
+    hub.downloads.clear()
+    question = [user("What is this?", pictures.card())]
+    with Server("-hf", REPO, *SIZES, "--ple", apart.folder / "table.gguf", env=env) as server:
+        expected = server.chat(question)
+    assert names_fetched(hub) == [names["model"], names["head"]] and expected.drafted > 0
+    hub.failures[names["table"]] = 503
+    assert names["table"] in refusal(env)
+    hub.failures.clear()
+    fetched(env)
+    with Server("-hf", REPO, *SIZES, "--offline", env=env) as server:
+        assert same_result(server.chat(question), expected)
