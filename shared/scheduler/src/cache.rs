@@ -1,9 +1,15 @@
 //! What the scheduler asks of either kind of cache.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use sublet_domain::Bytes;
+
 use crate::checkpoints::{Checkpoint, Place};
 use crate::moves::Moves;
 use crate::slot::{Slot, Wish};
-use crate::step::{Facts, Page};
+use crate::step::{CopyId, Facts, Page};
+use crate::stored::{Conversation, Export, ExportId, Location, Piece};
 
 /// The state that the scheduler and its cache both work on.
 #[derive(Default)]
@@ -12,6 +18,24 @@ pub struct Ledger {
     pub moves: Moves,
     /// The steps so far, which is all the time that "least recently used" needs.
     pub now: u64,
+    /// The copies that each export needs, which are not dropped. Its last checkpoint's state comes last.
+    pub exports: BTreeMap<ExportId, Vec<CopyId>>,
+    pub exports_named: u64,
+    /// What counted against the limit when the cache last settled.
+    pub host_memory: Bytes,
+}
+
+impl Ledger {
+    pub fn pin(&mut self, conversation: Conversation<CopyId>) -> Export {
+        self.exports_named += 1;
+        let states = conversation.checkpoints.iter().map(|saved| saved.state);
+        self.exports.insert(ExportId(self.exports_named), conversation.whole.into_iter().chain(states).collect());
+        (ExportId(self.exports_named), conversation)
+    }
+
+    pub fn is_pinned(&self, copy: CopyId) -> bool {
+        self.exports.values().any(|copies| copies.contains(&copy))
+    }
 }
 
 /// What the cache has for a prompt in one slot.
@@ -74,6 +98,33 @@ pub trait Cache {
 
     /// Drops all that is cached. No slot is busy.
     fn forget(&mut self, ledger: &mut Ledger);
+
+    /// Empties an idle slot, and drops what only its conversation has a use for.
+    fn erase(&mut self, ledger: &mut Ledger, slot: usize);
+
+    fn has_unwritten(&self, ledger: &Ledger) -> bool {
+        ledger.slots.iter().any(Slot::is_unwritten)
+    }
+
+    /// An idle conversation that is worth writing now. From here on it counts as written.
+    fn export_unwritten(&mut self, ledger: &mut Ledger, is_quiet: bool) -> Option<Conversation<CopyId>>;
+
+    /// All that an idle slot holds.
+    fn export(&mut self, ledger: &mut Ledger, slot: usize) -> Conversation<CopyId>;
+
+    /// All that is cached, the least recently used first. It stays only while it is pinned. No slot is busy.
+    fn export_all(&mut self, ledger: &mut Ledger) -> Vec<Conversation<CopyId>>;
+
+    /// Where these of the full pages before a checkpoint are.
+    fn locate(&self, _state: CopyId, _pages: Range<usize>) -> Vec<Location> {
+        Vec::new()
+    }
+
+    /// Some copies are pinned no longer.
+    fn released(&mut self, ledger: &mut Ledger);
+
+    /// Gives a busy slot a piece of its prompt, and sees to it that the piece's copies are dropped in time.
+    fn load(&mut self, ledger: &mut Ledger, slot: usize, piece: Piece<CopyId>, facts: &dyn Facts);
 
     /// A slot's pages, in the order of its cells.
     fn pages(&self, _slot: usize) -> &[Page] {

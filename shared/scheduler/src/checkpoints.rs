@@ -18,6 +18,7 @@ const FINE_GAP: usize = 512;
 /// What ends at a checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Landmark {
+    /// Nothing in particular.
     Nothing,
     /// A user's message. Templates drop the thinking that follows it once the next one comes.
     User,
@@ -28,11 +29,14 @@ pub enum Landmark {
 /// A length at which a checkpoint is due.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
+    /// The cells before it.
     pub length: usize,
+    /// What ends there.
     pub landmark: Landmark,
 }
 
 impl Place {
+    /// One with no landmark.
     pub fn at(length: usize) -> Self {
         Self { length, landmark: Landmark::Nothing }
     }

@@ -14,13 +14,17 @@ mod scheduler;
 mod sequence;
 mod slot;
 mod step;
+mod stored;
 mod turns;
 mod unified;
 
 pub use cache::CacheUse;
+pub use checkpoints::{Landmark, Place};
+pub use chunk::PASS_IN_ROWS;
 pub use config::{Config, Layout, Pages};
-pub use request::{Caching, Request, RequestId};
+pub use request::{Caching, Request, RequestId, Source};
 pub use scheduler::Scheduler;
 pub use sequence::{Cell, PlacedGrid, Sequence};
 pub use step::{CopyId, Facts, Move, Page, SlotSize, Start, Step, Work};
+pub use stored::{Content, Conversation, Export, ExportId, Location, Piece, Saved};
 pub use unified::Occupancy;

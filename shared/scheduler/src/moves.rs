@@ -15,10 +15,14 @@ impl Moves {
         self.pending.push(next);
     }
 
+    pub fn name(&mut self) -> CopyId {
+        self.copies_named += 1;
+        CopyId(self.copies_named)
+    }
+
     /// Adds a move that makes a copy, and names the copy.
     pub fn save(&mut self, save: impl FnOnce(CopyId) -> Move) -> CopyId {
-        self.copies_named += 1;
-        let copy = CopyId(self.copies_named);
+        let copy = self.name();
         self.push(save(copy));
         copy
     }

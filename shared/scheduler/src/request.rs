@@ -18,6 +18,18 @@ pub enum Caching {
     Off,
 }
 
+/// Where the cells come from that the prefix cache does not have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Source {
+    /// They are read.
+    #[default]
+    Prefill,
+    /// Storage may have some, so the slot first waits for those.
+    Storage,
+    /// A file has them all. The request restores a slot, and reads nothing.
+    File,
+}
+
 /// A prompt to read, and perhaps to reply to.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
@@ -29,6 +41,8 @@ pub struct Request {
     pub slot: Option<usize>,
     /// Its use of the prefix cache.
     pub caching: Caching,
+    /// Where the rest comes from.
+    pub source: Source,
     /// The prompt's length at the end of each of its turns.
     pub turn_ends: Vec<usize>,
     /// Whether the last of those is a user's message, and not a tool's result.

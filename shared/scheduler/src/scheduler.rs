@@ -1,5 +1,7 @@
 //! The queue and the running requests: who starts, who makes way, and what the next step is.
 
+mod storage;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
@@ -11,7 +13,7 @@ use crate::checkpoints::{self, Outset, Place, WIDEST_GAP};
 use crate::chunk::{ChunkLimits, PASS_IN_ROWS, next_chunk};
 use crate::config::{Config, Layout};
 use crate::paged::Paged;
-use crate::request::{Caching, Request, RequestId};
+use crate::request::{Caching, Request, RequestId, Source};
 use crate::sequence::Sequence;
 use crate::slot::{self, Slot, Wish};
 use crate::step::{Facts, Page, Start, Step, Work};
@@ -44,6 +46,8 @@ struct Running {
     request: Request,
     /// The checkpoints that are yet to be saved.
     due: BTreeSet<Place>,
+    /// Whether it waits for cells from storage.
+    is_loading: bool,
 }
 
 /// Decides what a runner does next.
@@ -153,6 +157,7 @@ impl Scheduler {
                 self.requeue(slot);
             }
         }
+        self.ledger.exports.clear();
         self.cache.forget(&mut self.ledger);
     }
 
@@ -197,7 +202,7 @@ impl Scheduler {
     /// Whether the slot's prompt is behind it: all is in the cache but the token sampled last.
     fn is_decoding(&self, slot: usize) -> bool {
         let Slot { sequence, read, is_busy, .. } = &self.ledger.slots[slot];
-        *is_busy && sequence.len() > sequence.prompt_len() && read + 1 == sequence.len()
+        *is_busy && sequence.len() > sequence.prompt_len() && read + 1 == sequence.len() && !self.is_loading(slot)
     }
 
     fn takes_checkpoints(&self, request: &Request) -> bool {
@@ -267,7 +272,13 @@ impl Scheduler {
     fn start(&mut self, id: RequestId, slot: usize, offer: Offer, facts: &dyn Facts) -> Option<Start> {
         let waiting = self.waiting.remove(&id)?;
         self.cache.start(&mut self.ledger, slot, waiting.wish(), facts);
-        let (mut request, cached) = (waiting.request, self.cached(slot));
+        let (most, cached) = (waiting.wish().most, self.cached(slot));
+        let mut request = waiting.request;
+        let is_loading = match request.source {
+            Source::Prefill => false,
+            Source::Storage => most >= cached + PASS_IN_ROWS,
+            Source::File => true,
+        };
         let mut due = BTreeSet::new();
         if self.takes_checkpoints(&request) {
             let outset = Outset { saved: self.ledger.slots[slot].saved(), cached, fork: offer.seen };
@@ -275,7 +286,7 @@ impl Scheduler {
         }
         self.ledger.slots[slot].sequence = std::mem::take(&mut request.prompt);
         self.ledger.slots[slot].is_reusable = request.caching != Caching::Off;
-        self.running[slot] = Some(Running { id, request, due });
+        self.running[slot] = Some(Running { id, request, due, is_loading });
         self.thin(slot);
         self.save_if_due(slot);
         self.waiting.keys().copied().collect::<Vec<_>>().into_iter().for_each(|other| self.introduce(other, slot));
@@ -337,7 +348,10 @@ impl Scheduler {
             let cells = self.cached(slot)..running.due.first().map_or(sequence.len(), |place| place.length);
             Some((slot, next_chunk(sequence, cells, limits, |picture| facts.is_encoded(running.id, picture))?))
         };
-        self.runners().filter(|&(slot, _)| !self.is_decoding(slot)).filter_map(chunk).collect()
+        self.runners()
+            .filter(|&(slot, running)| !running.is_loading && !self.is_decoding(slot))
+            .filter_map(chunk)
+            .collect()
     }
 
     /// A round with the longest drafts that there is room for.

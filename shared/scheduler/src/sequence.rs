@@ -18,7 +18,8 @@ pub struct PlacedGrid {
     pub picture: usize,
     /// Its first row in that picture's embeddings.
     pub first_row: usize,
-    media: MediaId,
+    /// What it shows.
+    pub media: MediaId,
     position: Position,
 }
 
@@ -85,21 +86,37 @@ impl Sequence {
 
     /// Adds a picture or a sound to the prompt, with the tokens that frame it.
     pub fn add_media(&mut self, media: &Media) {
-        let mut first_row = 0;
+        let (picture, mut first_row) = (self.pictures, 0);
         for segment in &media.layout {
             match *segment {
                 Segment::Tokens(ref tokens) => self.tokens.extend(tokens),
                 Segment::Rows(grid) => {
-                    let cells = self.len()..self.len() + grid.tokens.get();
-                    let (position, picture) = (self.position(cells.start), self.pictures);
-                    self.tokens.resize(cells.end, ROW);
-                    self.grids.push(PlacedGrid { cells, grid, picture, first_row, media: media.id, position });
+                    self.add_grid(grid, media.id, picture, first_row);
                     first_row += grid.tokens.get();
                 }
             }
         }
         self.pictures += 1;
         self.prompt_len = self.len();
+    }
+
+    /// Adds one grid of a picture to the prompt, as [`PlacedGrid`] describes it.
+    pub fn add_grid(&mut self, grid: Grid, media: MediaId, picture: usize, first_row: usize) {
+        let (cells, position) = (self.len()..self.len() + grid.tokens.get(), self.position(self.len()));
+        self.tokens.resize(cells.end, ROW);
+        self.grids.push(PlacedGrid { cells, grid, picture, first_row, media, position });
+        self.prompt_len = self.len();
+    }
+
+    /// The sequence that these excerpts were cut from, from its start on. None of it counts as a prompt.
+    pub(crate) fn join<'a>(excerpts: impl Iterator<Item = &'a Excerpt>) -> Self {
+        let mut joined = Self::default();
+        for Excerpt { start, tokens, grids, adapters } in excerpts {
+            joined.tokens.extend(tokens);
+            joined.grids.extend(grids.iter().filter(|grid| grid.cells.start >= *start).cloned());
+            adapters[..].clone_into(&mut joined.adapters);
+        }
+        joined
     }
 
     /// The scale of each LoRA adapter.
@@ -146,7 +163,7 @@ impl Sequence {
 
     /// The last length up to `length` at which the cache can be cut. With M-RoPE all rows of a grid share a position in
     /// time, so the cache cannot part them.
-    pub(crate) fn border_at_or_before(&self, length: usize) -> usize {
+    pub fn border_at_or_before(&self, length: usize) -> usize {
         self.grids_from(length).first().map_or(length, |grid| length.min(grid.cells.start))
     }
 
@@ -173,7 +190,7 @@ impl Sequence {
     }
 
     /// How many cells both begin with. It never ends inside a grid.
-    pub(crate) fn shared_with(&self, other: &Self) -> usize {
+    pub fn shared_with(&self, other: &Self) -> usize {
         self.border_at_or_before(self.agreement(0, &other.tokens, &other.grids, &other.adapters))
     }
 

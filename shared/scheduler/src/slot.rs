@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use crate::checkpoints::Checkpoint;
+use crate::chunk::PASS_IN_ROWS;
 use crate::sequence::Sequence;
 
 /// Fewer cells than this are read again about as fast as they are copied.
@@ -15,6 +16,8 @@ pub struct Slot {
     pub sequence: Sequence,
     /// The cells in the cache.
     pub read: usize,
+    /// Of those, the cells that it has exported or loaded.
+    pub written: usize,
     /// In order of length.
     pub checkpoints: Vec<Checkpoint>,
     pub is_busy: bool,
@@ -28,6 +31,11 @@ impl Slot {
     /// The length of its last checkpoint, or zero.
     pub fn saved(&self) -> usize {
         self.checkpoints.last().map_or(0, |checkpoint| checkpoint.place.length)
+    }
+
+    /// Whether it is idle, and has enough cells that storage lacks.
+    pub fn is_unwritten(&self) -> bool {
+        !self.is_busy && self.is_reusable && self.read >= WORTH_KEEPING.max(self.written + PASS_IN_ROWS)
     }
 
     /// How many of the cells that it holds a prompt could take.

@@ -8,7 +8,7 @@ use sublet_chat::PromptPart;
 use sublet_chat::sampling::{Sampled, Sampler};
 use sublet_domain::{DrafterKind, Error, Finish, Progress, Timings, TokenCount};
 use sublet_llama::Vocabulary;
-use sublet_scheduler::{Caching, Request, Sequence};
+use sublet_scheduler::{Caching, Request, Sequence, Source};
 use tokio::sync::mpsc;
 use tracing::field::Empty;
 use tracing::{Span, info_span};
@@ -77,6 +77,7 @@ fn request(job: &Job, vocabulary: &Vocabulary) -> Request {
             true => Caching::On,
             false => Caching::Fresh,
         },
+        source: Source::Prefill,
         ends_with_user: job.ends_with_user,
     }
 }

@@ -4,10 +4,12 @@
 //! checkpoint. Those that no slot holds stay on the device until their place is needed, and then go to host memory.
 
 mod pool;
+mod storage;
 mod tree;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::ops::Range;
 
 use sublet_domain::Bytes;
 
@@ -19,6 +21,7 @@ use crate::chunk::PASS_IN_ROWS;
 use crate::config::Pages;
 use crate::slot::{Slot, WORTH_KEEPING, Wish, oldest_idle};
 use crate::step::{CopyId, Facts, Move, Page};
+use crate::stored::{Conversation, Location, Piece};
 
 /// Pages come back from host memory this many at a time, so that those which make way need little memory beside them.
 const SWAPPED_AT_ONCE: usize = 256;
@@ -34,6 +37,8 @@ pub struct Paged {
     resident: BTreeMap<Page, NodeId>,
     /// The size of the tree's pages in host memory.
     swapped: Bytes,
+    /// The checkpoints that stay only because an export needs them.
+    doomed: BTreeSet<CopyId>,
     /// Whether host memory may have passed its limit.
     is_unsettled: bool,
 }
@@ -48,6 +53,7 @@ impl Paged {
             tables: vec![Vec::new(); slots],
             resident: BTreeMap::new(),
             swapped: Bytes(0),
+            doomed: BTreeSet::new(),
             is_unsettled: false,
         }
     }
@@ -55,6 +61,12 @@ impl Paged {
     /// The pages that a slot lacks to reach `length`.
     fn lacks(&self, slot: usize, length: usize) -> usize {
         length.div_ceil(self.sizes.cells).saturating_sub(self.tables[slot].len())
+    }
+
+    fn extend(&mut self, ledger: &mut Ledger, slot: usize, length: usize) {
+        let count = self.lacks(slot, length);
+        self.make_room(ledger, count);
+        self.tables[slot].extend((0..count).map(|_| self.pool.take()));
     }
 
     /// What the tree has of a prompt, and whether the slot as it stands is at least as far.
@@ -164,6 +176,16 @@ impl Paged {
         tiers.into_iter().for_each(|tier| self.vacate(ledger, tier));
         ledger.slots.iter_mut().for_each(|slot| slot.checkpoints.retain(|checkpoint| checkpoint.state != state));
     }
+
+    /// One that a slot lists is spared.
+    fn remove_doomed(&mut self, ledger: &mut Ledger) {
+        for state in self.doomed.extract_if(.., |&state| !ledger.is_pinned(state)).collect::<Vec<_>>() {
+            let is_listed = ledger.slots.iter().flat_map(|slot| &slot.checkpoints).any(|other| other.state == state);
+            if !is_listed && self.tree.contains(state) {
+                self.remove(ledger, state);
+            }
+        }
+    }
 }
 
 impl Cache for Paged {
@@ -237,11 +259,7 @@ impl Cache for Paged {
     }
 
     fn reserve(&mut self, ledger: &mut Ledger, lengths: &[(usize, usize)], _: &dyn Facts) {
-        for &(slot, length) in lengths {
-            let count = self.lacks(slot, length);
-            self.make_room(ledger, count);
-            self.tables[slot].extend((0..count).map(|_| self.pool.take()));
-        }
+        lengths.iter().for_each(|&(slot, length)| self.extend(ledger, slot, length));
     }
 
     fn checkpoint(&mut self, ledger: &mut Ledger, slot: usize, place: Place) -> Checkpoint {
@@ -260,6 +278,7 @@ impl Cache for Paged {
             self.tree.add(&path, sequence, Checkpoint { place, state }, last_page);
             state
         });
+        self.doomed.remove(&state);
         let entry = self.tree.entry(state);
         entry.used = ledger.now;
         entry.checkpoint.place = entry.checkpoint.place.max(place);
@@ -271,8 +290,9 @@ impl Cache for Paged {
         let branches = self.tree.branches_after(&ledger.slots[slot].checkpoints, index);
         let state = ledger.slots[slot].checkpoints.remove(index).state;
         self.is_unsettled = true;
-        if !branches && ledger.slots.iter().flat_map(|slot| &slot.checkpoints).all(|other| other.state != state) {
-            self.remove(ledger, state);
+        if !branches {
+            self.doomed.insert(state);
+            self.remove_doomed(ledger);
         }
     }
 
@@ -291,13 +311,14 @@ impl Cache for Paged {
         self.keep_and_empty(ledger, slot);
     }
 
-    /// The checkpoints that slots list do not count, and go last. A checkpoint takes along the pages that only it needs.
+    /// The checkpoints that slots list do not count, and go last. Those of exports stay. A checkpoint takes along the pages
+    /// that only it needs.
     fn settle(&mut self, ledger: &mut Ledger) {
         if !std::mem::take(&mut self.is_unsettled) {
             return;
         }
         let listed: HashSet<_> = ledger.slots.iter().flat_map(|slot| &slot.checkpoints).map(|it| it.state).collect();
-        let by_age = self.tree.entries().map(|entry| {
+        let by_age = self.tree.entries().filter(|entry| !ledger.is_pinned(entry.checkpoint.state)).map(|entry| {
             let (state, page) = (entry.checkpoint.state, entry.last_page.map(|_| self.sizes.page_size));
             let is_listed = listed.contains(&state);
             let size = if is_listed { Bytes(0) } else { self.sizes.state_size + page.unwrap_or_default() };
@@ -313,12 +334,50 @@ impl Cache for Paged {
             states = states.saturating_sub(size);
             self.remove(ledger, state);
         }
+        ledger.host_memory = states + self.swapped;
     }
 
     fn forget(&mut self, ledger: &mut Ledger) {
         (0..self.tables.len()).for_each(|slot| self.empty(ledger, slot));
         let states: Vec<_> = self.tree.entries().map(|entry| entry.checkpoint.state).collect();
         states.into_iter().for_each(|state| self.remove(ledger, state));
+    }
+
+    fn erase(&mut self, ledger: &mut Ledger, slot: usize) {
+        (0..ledger.slots[slot].checkpoints.len()).rev().for_each(|index| self.thin(ledger, slot, index));
+        self.empty(ledger, slot);
+    }
+
+    fn export_unwritten(&mut self, ledger: &mut Ledger, _: bool) -> Option<Conversation<CopyId>> {
+        let slot = ledger.slots.iter().position(Slot::is_unwritten)?;
+        ledger.slots[slot].written = ledger.slots[slot].read;
+        Some(self.conversation(ledger, slot, PASS_IN_ROWS))
+    }
+
+    fn export(&mut self, ledger: &mut Ledger, slot: usize) -> Conversation<CopyId> {
+        self.conversation(ledger, slot, 1)
+    }
+
+    fn export_all(&mut self, ledger: &mut Ledger) -> Vec<Conversation<CopyId>> {
+        self.conversations(ledger)
+    }
+
+    fn locate(&self, state: CopyId, pages: Range<usize>) -> Vec<Location> {
+        let location = |&node: &NodeId| match self.tree.tier(node) {
+            Tier::Device(page) => Location::Device(page),
+            Tier::Host(copy) => Location::Host(copy),
+            Tier::Nowhere => unreachable!("the pages before a checkpoint are somewhere"),
+        };
+        self.tree.path(state)[pages].iter().map(location).collect()
+    }
+
+    fn released(&mut self, ledger: &mut Ledger) {
+        self.remove_doomed(ledger);
+        self.is_unsettled = true;
+    }
+
+    fn load(&mut self, ledger: &mut Ledger, slot: usize, piece: Piece<CopyId>, _: &dyn Facts) {
+        self.take_in(ledger, slot, piece);
     }
 
     fn pages(&self, slot: usize) -> &[Page] {

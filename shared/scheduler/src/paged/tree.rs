@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use crate::checkpoints::Checkpoint;
 use crate::sequence::{Excerpt, Sequence};
 use crate::step::{CopyId, Page};
+use crate::stored::Saved;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct NodeId(usize);
@@ -86,6 +87,29 @@ impl Tree {
 
     pub fn entry(&mut self, state: CopyId) -> &mut Entry {
         self.entries.get_mut(&state).expect("a slot lists only checkpoints that are in the tree")
+    }
+
+    pub fn contains(&self, state: CopyId) -> bool {
+        self.entries.contains_key(&state)
+    }
+
+    pub fn saved(&self, state: CopyId) -> Saved<CopyId> {
+        let Entry { checkpoint, last_page, .. } = self.entries[&state];
+        Saved { place: checkpoint.place, state, last_page }
+    }
+
+    /// The full pages before a checkpoint.
+    pub fn path(&self, state: CopyId) -> Vec<NodeId> {
+        let upwards = std::iter::successors(Some(self.entries[&state].node), |node| Some(self.nodes[node.0].parent));
+        let mut path: Vec<_> = upwards.take_while(|&node| node != ROOT).collect();
+        path.reverse();
+        path
+    }
+
+    /// The cells before a checkpoint.
+    pub fn sequence(&self, state: CopyId) -> Sequence {
+        let pages = self.path(state).into_iter().map(|node| &self.nodes[node.0].cells);
+        Sequence::join(pages.chain([&self.entries[&state].tail]))
     }
 
     /// Follows a prompt for at most `most` cells.

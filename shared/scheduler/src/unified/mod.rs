@@ -3,6 +3,7 @@
 //! A slot can share another's cells. A conversation that loses its slot is parked: copied whole to host memory.
 
 mod occupancy;
+mod storage;
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -15,6 +16,7 @@ use crate::chunk::PASS_IN_ROWS;
 use crate::sequence::Sequence;
 use crate::slot::{Slot, WORTH_KEEPING, Wish, oldest_idle};
 use crate::step::{CopyId, Facts, Move};
+use crate::stored::{Conversation, Piece};
 
 /// Attention runs over every slot's cells, masked or not. This many idle ones would slow the running requests, so their
 /// conversation is parked when another starts.
@@ -100,7 +102,7 @@ impl Unified {
         if length == 0 {
             self.empty(ledger, slot);
         } else if length < held.read {
-            held.read = length;
+            (held.read, held.written) = (length, held.written.min(length));
             held.checkpoints.retain(|checkpoint| checkpoint.place.length <= length);
             let checkpoint = held.checkpoints.last().map(|checkpoint| checkpoint.state);
             ledger.moves.push(Move::Cut { slot, length, position: sequence.position(length), checkpoint });
@@ -135,8 +137,12 @@ impl Unified {
 
     /// Adds a conversation in place of its own earlier stages.
     fn keep(&mut self, parked: Parked) {
-        self.parked.retain(|earlier| earlier.slot.sequence.shared_with(&parked.slot.sequence) < earlier.slot.read);
+        self.drop_stages_of(&parked.slot.sequence);
         self.parked.push_back(parked);
+    }
+
+    fn drop_stages_of(&mut self, sequence: &Sequence) {
+        self.parked.retain(|earlier| earlier.slot.sequence.shared_with(sequence) < earlier.slot.read);
         self.is_unsettled = true;
     }
 
@@ -251,9 +257,11 @@ impl Cache for Unified {
         while self.parked.iter().map(|parked| parked.size).sum::<Bytes>() > self.cache_ram {
             self.parked.pop_front();
         }
+        ledger.host_memory = self.parked.iter().map(|parked| parked.size).sum();
         let held = ledger.slots.iter().chain(self.parked.iter().map(|parked| &parked.slot));
         let states = held.flat_map(|slot| &slot.checkpoints).map(|checkpoint| checkpoint.state);
-        let live = states.chain(self.parked.iter().map(|parked| parked.copy)).collect();
+        let pinned = ledger.exports.values().flatten().copied();
+        let live = states.chain(pinned).chain(self.parked.iter().map(|parked| parked.copy)).collect();
         self.copies.difference(&live).for_each(|&copy| ledger.moves.push(Move::Drop(copy)));
         self.copies = live;
     }
@@ -261,5 +269,34 @@ impl Cache for Unified {
     fn forget(&mut self, ledger: &mut Ledger) {
         (0..ledger.slots.len()).for_each(|slot| self.empty(ledger, slot));
         self.parked.clear();
+    }
+
+    fn erase(&mut self, ledger: &mut Ledger, slot: usize) {
+        self.drop_stages_of(&ledger.slots[slot].sequence);
+        self.empty(ledger, slot);
+    }
+
+    fn has_unwritten(&self, ledger: &Ledger) -> bool {
+        ledger.slots.iter().chain(self.parked.iter().map(|parked| &parked.slot)).any(Slot::is_unwritten)
+    }
+
+    fn export_unwritten(&mut self, ledger: &mut Ledger, is_quiet: bool) -> Option<Conversation<CopyId>> {
+        self.next_unwritten(ledger, is_quiet)
+    }
+
+    fn export(&mut self, ledger: &mut Ledger, slot: usize) -> Conversation<CopyId> {
+        self.copy_out(ledger, slot)
+    }
+
+    fn export_all(&mut self, ledger: &mut Ledger) -> Vec<Conversation<CopyId>> {
+        self.conversations(ledger)
+    }
+
+    fn released(&mut self, _: &mut Ledger) {
+        self.is_unsettled = true;
+    }
+
+    fn load(&mut self, ledger: &mut Ledger, slot: usize, piece: Piece<CopyId>, facts: &dyn Facts) {
+        self.take_in(ledger, slot, piece, facts);
     }
 }

@@ -9,8 +9,8 @@ pub const PAGE: usize = 64;
 pub const STATE: Bytes = Bytes(500);
 const GARBAGE: u64 = 0;
 
-#[derive(Clone)]
-enum Saved {
+#[derive(Clone, Debug, PartialEq)]
+pub enum Copied {
     State(u64),
     Page(Vec<u64>),
     Sequence(Vec<u64>, u64),
@@ -26,9 +26,9 @@ struct Slot {
 
 pub struct Device {
     config: Config,
-    pages: Vec<Vec<u64>>,
+    pub pages: Vec<Vec<u64>>,
     slots: Vec<Slot>,
-    copies: HashMap<CopyId, Saved>,
+    pub copies: HashMap<CopyId, Copied>,
     cells_named: u64,
     /// How often each kind of move has been made.
     pub moves: HashMap<&'static str, usize>,
@@ -51,21 +51,26 @@ impl Device {
     }
 
     pub fn host_memory(&self) -> Bytes {
-        let size = |saved: &Saved| match saved {
-            Saved::State(_) => STATE,
-            Saved::Page(_) => Bytes::of(PAGE),
-            Saved::Sequence(cells, _) => STATE + Bytes::of(cells.len()),
+        let size = |saved: &Copied| match saved {
+            Copied::State(_) => STATE,
+            Copied::Page(_) => Bytes::of(PAGE),
+            Copied::Sequence(cells, _) => STATE + Bytes::of(cells.len()),
         };
         self.copies.values().map(size).sum()
     }
 
-    fn save(&mut self, copy: CopyId, saved: Saved) {
+    pub fn page(&self, copy: CopyId) -> &[u64] {
+        let Copied::Page(cells) = &self.copies[&copy] else { panic!("no page") };
+        cells
+    }
+
+    fn save(&mut self, copy: CopyId, saved: Copied) {
         assert!(self.copies.insert(copy, saved).is_none());
     }
 
     fn restore_state(&mut self, slot: usize, checkpoint: Option<CopyId>) {
         if let Some(copy) = checkpoint {
-            let Saved::State(state) = self.copies[&copy] else { panic!("no state") };
+            let Copied::State(state) = self.copies[&copy] else { panic!("no state") };
             self.slots[slot].state = state;
         }
     }
@@ -73,7 +78,7 @@ impl Device {
     pub fn apply(&mut self, next: Move) {
         let kind = match next {
             Move::SaveState { slot, copy } => {
-                self.save(copy, Saved::State(self.slots[slot].state));
+                self.save(copy, Copied::State(self.slots[slot].state));
                 "save state"
             }
             Move::Drop(copy) => {
@@ -81,12 +86,11 @@ impl Device {
                 "drop"
             }
             Move::SavePage { page, copy } => {
-                self.save(copy, Saved::Page(self.pages[page as usize].clone()));
+                self.save(copy, Copied::Page(self.pages[page as usize].clone()));
                 "save page"
             }
             Move::RestorePage { page, copy } => {
-                let Saved::Page(cells) = &self.copies[&copy] else { panic!("no page") };
-                self.pages[page as usize].clone_from(cells);
+                self.pages[page as usize] = self.page(copy).to_vec();
                 "restore page"
             }
             Move::Resume { slot, checkpoint, .. } => {
@@ -95,11 +99,11 @@ impl Device {
             }
             Move::SaveSequence { slot, copy } => {
                 let Slot { state, cells } = &self.slots[slot];
-                self.save(copy, Saved::Sequence(cells.iter().map(|cell| cell.1).collect(), *state));
+                self.save(copy, Copied::Sequence(cells.iter().map(|cell| cell.1).collect(), *state));
                 "save sequence"
             }
             Move::RestoreSequence { slot, copy } => {
-                let Saved::Sequence(cells, state) = self.copies[&copy].clone() else { panic!("no sequence") };
+                let Copied::Sequence(cells, state) = self.copies[&copy].clone() else { panic!("no sequence") };
                 assert!(self.slots[slot].cells.is_empty());
                 self.append(slot, &cells);
                 self.slots[slot].state = state;

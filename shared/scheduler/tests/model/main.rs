@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod device;
+mod storage;
 mod world;
 
 use std::collections::HashMap;
@@ -83,6 +84,30 @@ fn under_pressure_every_cell_is_right_every_request_ends_and_nothing_is_lost() {
         }
     }
     assert!(preempted > 20 && moves.len() == 10 && moves.values().all(|&count| count > 20), "{preempted} {moves:?}");
+}
+
+#[test]
+fn what_is_exported_stays_right_until_it_is_released_and_a_loaded_prefix_is_as_good_as_one_that_was_read() {
+    let mut moves = HashMap::new();
+    for seed in 0..24 {
+        let pick = |options: &[usize]| options[seed % options.len()];
+        for config in configs(pick(&[700, 1536, 3000]), pick(&[1, 2, 4, 4])) {
+            let (cache_ram, checkpoints) =
+                (Bytes::of(pick(&[0, 1500, 6000, 20_000, 1 << 20])), pick(&[32, 0, 1, 32, 3]));
+            let mut world = World::new(Config { cache_ram, checkpoints, ..config }, seed as u64);
+            world.has_storage = true;
+            storm(&mut world);
+            world.drain();
+            world.has_storage = false;
+            let exports = [std::mem::take(&mut world.exports), world.scheduler.export_all()].concat();
+            world.scheduler.take_moves().into_iter().for_each(|next| world.device.apply(next));
+            exports.into_iter().for_each(|export| world.check_and_release(export));
+            assert_eq!(world.device.host_memory(), Bytes(0), "{seed} {config:?}");
+            assert_eq!(world.ask(&Prompt::default().turn(9, config.context - 1), 1).read, config.context - 1);
+            world.device.moves.into_iter().for_each(|(kind, count)| *moves.entry(kind).or_insert(0) += count);
+        }
+    }
+    assert!(moves["export"] > 300 && moves["load"] > 300, "{moves:?}");
 }
 
 #[test]

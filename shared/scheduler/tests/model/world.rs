@@ -7,7 +7,9 @@ use std::time::Duration;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use sublet_domain::{Bytes, Grid, Media, MediaId, Segment, Token, TokenCount};
-use sublet_scheduler::{Cell, Config, Facts, Layout, Pages, Request, RequestId, Scheduler, Sequence, SlotSize, Work};
+use sublet_scheduler::{
+    Cell, Config, Export, Facts, Layout, Pages, Request, RequestId, Scheduler, Sequence, SlotSize, Source, Work,
+};
 
 use crate::device::{Device, PAGE, STATE};
 
@@ -84,7 +86,7 @@ impl Prompt {
 pub struct Client {
     /// With the reply so far.
     pub prompt: Prompt,
-    hashes: Vec<u64>,
+    pub hashes: Vec<u64>,
     tokens_left: usize,
     /// The cells of prompts that passes have read for it.
     pub read: usize,
@@ -100,9 +102,13 @@ pub struct World {
     pub rng: StdRng,
     pub encoder_waits: bool,
     pub pictures_are_late: bool,
+    pub has_storage: bool,
+    /// Those that have not been written yet.
+    pub exports: Vec<Export>,
 }
 
-struct View<'a>(&'a Device, bool, bool);
+/// With whether the encoder waits, and whether pictures are late.
+pub struct View<'a>(pub &'a Device, pub bool, pub bool);
 
 impl Facts for View<'_> {
     fn encoder_waits(&self) -> bool {
@@ -147,6 +153,8 @@ impl World {
             rng: StdRng::seed_from_u64(seed),
             encoder_waits: false,
             pictures_are_late: false,
+            has_storage: false,
+            exports: Vec::new(),
         }
     }
 
@@ -157,7 +165,8 @@ impl World {
     pub fn submit_as(&mut self, prompt: &Prompt, request: Request) -> RequestId {
         let tokens_left = request.max_tokens.unwrap_or(usize::MAX).min(self.config.context - prompt.cells());
         let (prompt, hashes) = (prompt.clone(), prompt.hashes());
-        let id = self.scheduler.submit(request);
+        let source = if self.has_storage { Source::Storage } else { Source::Prefill };
+        let id = self.scheduler.submit(Request { source, ..request });
         self.clients.insert(id, Client { prompt, hashes, tokens_left, read: 0, starts: 0, has_ended: false });
         id
     }
@@ -194,6 +203,9 @@ impl World {
 
     /// A step in which the move after the first `working` fails.
     pub fn step_with_moves(&mut self, working: usize) -> Work {
+        if self.has_storage {
+            self.tend_storage();
+        }
         let step = self.scheduler.plan(&View(&self.device, self.encoder_waits, self.pictures_are_late));
         for (index, &next) in step.moves.iter().enumerate() {
             if index < working || matches!(next, sublet_scheduler::Move::Drop(_)) {
@@ -205,7 +217,7 @@ impl World {
             return Work::Wait;
         }
         let beyond_limit = (self.config.slots * self.config.checkpoints) as u64 * (STATE.0 + PAGE as u64);
-        assert!(self.device.host_memory() <= self.config.cache_ram + Bytes(beyond_limit));
+        assert!(self.device.host_memory() <= self.config.cache_ram + Bytes(beyond_limit) || !self.exports.is_empty());
         for start in &step.started {
             self.clients.entry(start.request).and_modify(|client| client.starts += 1);
         }
