@@ -1,5 +1,6 @@
-"""--sleep-idle-seconds ends the decoder and the encoder, and so frees all that they hold."""
+"""--sleep-idle-seconds ends the decoder and the encoder, and so frees all that they hold but the conversations."""
 
+import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +43,38 @@ def test_twenty_rounds_fall_to_the_same_floor_and_wake_with_drafts(sleeper):
     early, late = Usage.median(floors[:5]), Usage.median(floors[-5:])
     assert late.memory < early.memory + 4 * MIB and late.descriptors <= early.descriptors
     assert "starting it again" not in sleeper.log
+
+
+def talk(topic):
+    return [{"role": "system", "content": f"{topic}. " * 100}, user(noise(2), f"{topic}? " * 60)]
+
+
+def kept_bytes(server):
+    folder = f"/proc/{server.process.pid}/fd"
+    memory = next(entry for entry in os.scandir(folder) if "sublet-conversations" in os.readlink(entry))
+    return memory.stat().st_blocks * 512
+
+
+@pytest.mark.parametrize("runner", ["0", "1"], ids=["own", "stock"])
+def test_conversations_in_slots_and_out_of_them_outlast_sleeps_within_cache_ram(runner):
+    flags, env = (*models.tiny().flags, *SIZES, "-np", 1), {"SUBLET_STOCK_RUNNER": runner}
+    with Server(*flags, env=env) as server:
+        firsts = {topic: server.chat(talk(topic)) for topic in ("Ant", "Bee", "Cod")}
+        # One of them is not touched between the two sleeps.
+        for topics in ("Cod", "Ant"), ("Bee", "Ant"):
+            wait_for_sleep(server)
+            for topic in topics:
+                reply = server.chat(talk(topic))
+                assert reply.timings["prompt_n"] < 100 and "encode_ms" not in reply.timings
+                assert same_result(reply, firsts[topic], 0.02) and reply.accepted > 0
+        assert "WARN" not in server.log
+    with Server(*flags, "--cache-ram", 1, env=env) as server:
+        topics = [f"No{number}" for number in range(8)]
+        for topic in topics:
+            server.chat(talk(topic))
+        wait_for_sleep(server)
+        assert 0 < kept_bytes(server) < 1.1 * MIB
+        assert [server.chat(talk(topic)).timings["cache_n"] > 700 for topic in (topics[-1], topics[0])] == [True, False]
 
 
 def test_a_grpc_client_that_stops_reading_is_dropped_and_the_server_sleeps():

@@ -79,6 +79,11 @@ def family(name: str) -> Model:
     return generated(name, "tests/models/families.py", name)
 
 
+def llama() -> Model:
+    """A tiny model that has neither a recurrent state nor a sliding window, nor an mmproj."""
+    return generated("llama", "tests/models/llama.py")
+
+
 def adapter(name: str) -> Path:
     """A LoRA adapter for the tiny model: law or art; or for the dense one: dense."""
     return generated("adapters", "tests/models/adapters.py").folder / f"{name}.gguf"

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -88,13 +88,18 @@ def run_sublet(*arguments: object, env: Mapping[str, str] | None = None) -> subp
 
 
 class Server:
-    """Starts at once. As a context manager it waits for health on entry, and stops on exit."""
+    """Starts at once. As a context manager it waits for health on entry, and stops on exit.
 
-    def __init__(self, *flags: object, env: Mapping[str, str] | None = None, port: int = 0) -> None:
+    `under` is a command that ends by executing its last arguments, as `nice` does.
+    """
+
+    def __init__(
+        self, *flags: object, env: Mapping[str, str] | None = None, port: int = 0, under: Sequence[object] = ()
+    ) -> None:
         self.port, self.grpc_port = port or reserve_port(), reserve_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.grpc_address = f"127.0.0.1:{self.grpc_port}"
-        command = [binary(), *flags, "--port", self.port, "--grpc-port", self.grpc_port]
+        command = [*under, binary(), *flags, "--port", self.port, "--grpc-port", self.grpc_port]
         with tempfile.NamedTemporaryFile(dir=scratch_folder(), suffix=".log", delete=False) as log:
             self.log_path = Path(log.name)
             self.process = subprocess.Popen(

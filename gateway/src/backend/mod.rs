@@ -149,6 +149,11 @@ impl Backend {
         answer(self.decoder().detokenize(traced(request)).await)
     }
 
+    pub async fn manage_slot(&self, request: v1::SlotRequest) -> Result<v1::SlotResult, Error> {
+        let _awake = self.awake().await;
+        answer(self.decoder().manage_slot(traced(request)).await)
+    }
+
     /// Asked anew each time: a restarted decoder may have fitted another context.
     pub async fn model(&self) -> Result<ModelInfo, Error> {
         let ask = async { answer(self.decoder().describe(v1::GetModelRequest {}).await)?.try_into() };

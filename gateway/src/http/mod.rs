@@ -87,6 +87,7 @@ pub fn routes(backend: &Arc<Backend>, bodies: Budget) -> Router {
         .route("/props", get(status::props))
         .route("/lora-adapters", get(status::adapters).post(status::set_adapters))
         .route("/slots", get(status::slots))
+        .route("/slots/{id}", post(native::manage_slot))
         .route("/metrics", get(metrics::scrape).layer(Extension(metrics::LastScrape::default())))
         .merge(if config.page { page::routes() } else { Router::new() })
         .fallback(no_route)

@@ -1,5 +1,8 @@
 //! The decoder's settings.
 
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -33,6 +36,8 @@ pub struct Config {
     pub memory: MemoryUse,
     /// How requests are queued, cached and drafted for.
     pub engine: EngineConfig,
+    /// Where conversations outlive the process.
+    pub storage: StorageConfig,
     /// How long the encoder may wait for the arena, and hold it.
     pub lease: sublet_lease::Limits,
     /// Templates and defaults.
@@ -125,4 +130,21 @@ pub struct EngineConfig {
     pub max_looked_up_draft: u32,
     /// A step that takes longer than this makes the decoder report itself as stuck.
     pub step_limit: Duration,
+}
+
+/// Where conversations outlive the process.
+#[derive(Clone, Debug)]
+pub struct StorageConfig {
+    /// The folder of the cache on disk. Without it nothing of a conversation is written.
+    pub folder: Option<PathBuf>,
+    /// What that cache may take.
+    pub limit: Bytes,
+    /// A memfd that the launcher keeps while the model sleeps.
+    pub memory: Option<Arc<File>>,
+    /// Every file whose weights bear on the cache, in a fixed order, each with the flag that names it.
+    pub files: Vec<(&'static str, PathBuf)>,
+    /// The launcher's stamps of those files. They differ if a file does, for as long as the launcher runs.
+    pub stamps: String,
+    /// The encoder's settings that bear on a picture's embeddings.
+    pub vision: String,
 }

@@ -14,8 +14,9 @@ mod reply;
 mod sequences;
 mod service;
 mod start;
+mod tiers;
 
-pub use config::{Config, EngineConfig, ModelConfig, Sizes};
+pub use config::{Config, EngineConfig, ModelConfig, Sizes, StorageConfig};
 pub use engine::Pooling;
 pub use error::Error;
 pub use footprint::{Footprint, Planner};

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 
 use sublet_domain::{Bytes, Position};
+use sublet_ggml::HostCopy;
 use sublet_llama::{Batch, Context, Extent, Outputs, Result, Scratch, Snapshot, Wanted};
-use sublet_scheduler::{CopyId, Move, SlotSize};
+use sublet_scheduler::{Content, CopyId, Move, SlotSize};
 
 use crate::lessor::{Lessor, Tenant};
 
@@ -70,6 +71,15 @@ impl Sequences {
     fn save(&mut self, slot: usize, copy: CopyId, extent: Extent) -> Result<()> {
         self.copies.insert(copy, self.context.snapshot(slot, extent)?);
         Ok(())
+    }
+
+    pub fn export(&self, copy: CopyId) -> Option<HostCopy> {
+        self.copies.get(&copy).map(Snapshot::copy)
+    }
+
+    pub fn import(&mut self, copy: CopyId, content: Content, bytes: HostCopy) {
+        let extent = if content == Content::Whole { Extent::Whole } else { Extent::Irreversible };
+        self.copies.insert(copy, Snapshot::new(bytes, extent));
     }
 
     /// What [`Self::go_back`] needs to return to where the slot stands, after a few more tokens.

@@ -15,7 +15,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status};
 use tracing::{Instrument, info_span};
 
-use crate::engine::{Engine, pooled};
+use crate::engine::{Engine, SlotAction, SlotResult, pooled};
 use crate::meter::Meter;
 use crate::prompt::{Jobs, TextConfig};
 use crate::reply;
@@ -78,6 +78,13 @@ impl DecoderService {
         Ok(())
     }
 
+    /// Has the engine, if there is one yet, put its conversations where they outlive the process.
+    pub async fn stop(&self) {
+        if let Ok((_, engine)) = self.loaded() {
+            engine.stop().await;
+        }
+    }
+
     fn loaded(&self) -> Result<&(Arc<Jobs>, Engine), Error> {
         self.0.loaded.get().ok_or_else(|| Error::Unavailable("the model is loading".into()))
     }
@@ -120,6 +127,16 @@ impl DecoderService {
         let job = self.work(move |jobs| jobs.embedding(&request, span)).await?;
         let tokens = sublet_chat::length(&job.prompt);
         Ok(PromptEmbedding { values: pooled(self.loaded()?.1.submit(job, false)?).await?, tokens })
+    }
+
+    async fn act_on_slot(&self, v1::SlotRequest { slot, action }: v1::SlotRequest) -> Result<v1::SlotResult, Error> {
+        let action = match action.ok_or_else(|| Error::Invalid("the request names no action".into()))? {
+            v1::slot_request::Action::Save(name) => SlotAction::Save(name),
+            v1::slot_request::Action::Restore(name) => SlotAction::Restore(name),
+            v1::slot_request::Action::Erase(_) => SlotAction::Erase,
+        };
+        let SlotResult { tokens, size } = self.loaded()?.1.manage_slot(slot as usize, action).await?;
+        Ok(v1::SlotResult { tokens: tokens.0, bytes: size.0 })
     }
 }
 
@@ -164,6 +181,10 @@ impl Decoder for DecoderService {
 
     async fn status(&self, _: Call<v1::GetStatusRequest>) -> Answer<v1::EngineStatus> {
         answer(self.loaded().map(|(_, engine)| engine.status()))
+    }
+
+    async fn manage_slot(&self, call: Call<v1::SlotRequest>) -> Answer<v1::SlotResult> {
+        answer(self.act_on_slot(call.into_inner()).await)
     }
 
     async fn get_activity(&self, _: Call<v1::GetActivityRequest>) -> Answer<v1::Activity> {

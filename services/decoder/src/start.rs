@@ -19,12 +19,12 @@ use crate::lessor::{self, LeaseService};
 use crate::meter::Meter;
 use crate::models::{Models, Purpose};
 use crate::service::DecoderService;
-use crate::{Config, Error};
+use crate::{Config, Error, tiers};
 
 /// How often the engine is checked.
 const PULSE: Duration = Duration::from_millis(250);
 
-/// Serves until `shutdown`. The socket answers at once, and reports NOT_SERVING until the model is loaded.
+/// Serves until `shutdown`, and then stores its conversations. The socket answers at once, and reports NOT_SERVING until the model is loaded.
 pub async fn serve(config: Config, shutdown: CancellationToken) -> Result<(), Error> {
     let listener = config.sockets.listen(Socket::Decoder)?;
     let (health, health_service) = tonic_health::server::health_reporter();
@@ -35,10 +35,14 @@ pub async fn serve(config: Config, shutdown: CancellationToken) -> Result<(), Er
     let router =
         sublet_sockets::server().add_service(health_service).add_service(decoder.server()).add_service(lease.server());
     tokio::select! {
-        served = router.serve_with_incoming(listener.incoming()) => Ok(served?),
-        Err(error) = run(config, &decoder, lease, meter, &health) => Err(error),
-        () = shutdown.cancelled() => Ok(()),
+        served = router.serve_with_incoming(listener.incoming()) => return Ok(served?),
+        Err(error) = run(config, &decoder, lease, meter, &health) => return Err(error),
+        () = shutdown.cancelled() => {}
     }
+    // Connections that are open stay so until the process ends.
+    health.set_service_status("", ServingStatus::NotServing).await;
+    decoder.stop().await;
+    Ok(())
 }
 
 async fn run(
@@ -48,14 +52,14 @@ async fn run(
     meter: Arc<Meter>,
     health: &HealthReporter,
 ) -> Result<Infallible, Error> {
-    let settings = config.clone();
+    let (settings, stamps) = (config.clone(), tiers::stamps(&config.storage));
     let (models, arena) =
         tokio::task::spawn_blocking(move || load(&settings)).await.map_err(|_| Error::EngineEnded)??;
     announce_runner(&models, &forms(&config, &models));
     let (sockets, shared_arena, scratch) =
         (config.sockets.clone(), arena.clone(), config.scratch_end(models.own.is_some()));
     let encoder = EncoderClient::new(&config.sockets);
-    let setup = Setup { config: config.clone(), models: models.clone(), arena, encoder, meter: meter.clone() };
+    let setup = Setup { config: config.clone(), models: models.clone(), arena, encoder, meter: meter.clone(), stamps };
     let lessor = move |engine: Thread| {
         Ok(lessor::start(&sockets, shared_arena, scratch, move || engine.unpark(), &lease, meter)?)
     };

@@ -84,6 +84,16 @@ impl Files {
         Ok(Self { model, shards, mmproj, draft, stamps })
     }
 
+    /// Each file, with the flag that names it.
+    pub fn all(&self) -> Vec<(&'static str, PathBuf)> {
+        self.stamps.iter().map(|(kind, path, _)| (kind.flag(), path.clone())).collect()
+    }
+
+    /// A text that differs for any other files.
+    pub fn stamps(&self) -> String {
+        format!("{:?}", self.stamps)
+    }
+
     /// Fails unless the files that `services` load are those that the plan was made for.
     pub fn check_unchanged(&self, services: &[Socket]) -> Result<(), Error> {
         for (kind, path, stamp) in &self.stamps {

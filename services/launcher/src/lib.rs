@@ -29,7 +29,7 @@ use crate::files::Files;
 use crate::flags::{EncoderProcess, Flags, Invocation, MmprojMode, Task};
 use crate::plan::Plan;
 use crate::role::{Briefing, Role};
-use crate::services::until_stopped;
+use crate::services::{STORE_LIMIT, until_stopped};
 use crate::settings::{Settings, private_sockets};
 
 /// The services compute on threads of their own, which async workers should not crowd.
@@ -122,10 +122,11 @@ fn run(words: &[OsString]) -> Result<(), Error> {
             let supervision = supervisor::news::hear();
             services::gateway(sublet_gateway::Config { supervision, sleep, ..settings.gateway()? }, stop).await
         }),
-        Some(Role::Decoder) => serve(Duration::ZERO, async |stop| services::decoder(&settings, plan, stop).await),
+        Some(Role::Decoder) => serve(STORE_LIMIT, async |stop| services::decoder(&settings, plan, stop).await),
         Some(Role::Encoder) => serve(Duration::ZERO, async |stop| services::encoder(&settings, plan, stop).await),
         None if settings.flags.process.single_process => {
-            serve(drain, async |stop| services::all(&settings, stop).await)
+            let storing = settings.flags.memory.slot_save_path.as_ref().map_or(Duration::ZERO, |_| STORE_LIMIT);
+            serve(drain + storing, async |stop| services::all(&settings, stop).await)
         }
         None => block_on(&mut Builder::new_current_thread(), supervisor::run(&settings, words)),
     }

@@ -1,5 +1,6 @@
 //! Runs services in this process: one for a subcommand, or all three for `--single-process`.
 
+use std::fs::File;
 use std::time::Duration;
 
 use sublet_encoder::{Mode, Reader};
@@ -11,10 +12,14 @@ use tokio_util::sync::CancellationToken;
 use crate::plan::{Plan, Process};
 use crate::settings::Settings;
 use crate::signals::StopSignals;
+use crate::supervisor::HostCache;
 use crate::{Error, device};
 
 /// How long a service may take to end, beyond the time for draining replies.
 pub const STOP_LIMIT: Duration = Duration::from_secs(5);
+
+/// How much longer a decoder may take, to store its conversations.
+pub const STORE_LIMIT: Duration = Duration::from_secs(60);
 
 /// Runs `service` until it fails or a signal asks it to stop. Then it gets `drain` and a little more to end.
 pub async fn until_stopped(
@@ -41,6 +46,7 @@ pub async fn gateway(config: sublet_gateway::Config, stop: CancellationToken) ->
 
 /// The decoder, and the encoder if the plan puts it here. Makes its own plan unless the launcher has one.
 pub async fn decoder(settings: &Settings, plan: Option<Plan>, stop: CancellationToken) -> Result<(), Error> {
+    let host_cache = plan.is_some().then(HostCache::receive).transpose()?;
     let plan = match plan {
         Some(plan) => plan,
         None => match stop.run_until_cancelled(plan_here(settings)).await {
@@ -49,13 +55,18 @@ pub async fn decoder(settings: &Settings, plan: Option<Plan>, stop: Cancellation
         },
     };
     tokio::select! {
-        ended = serve_plan(settings, plan, stop) => ended,
+        ended = serve_plan(settings, plan, host_cache, stop) => ended,
         error = settings.files.overwritten() => Err(error),
     }
 }
 
-async fn serve_plan(settings: &Settings, plan: Plan, stop: CancellationToken) -> Result<(), Error> {
-    let config = settings.decoder(&plan)?;
+async fn serve_plan(
+    settings: &Settings,
+    plan: Plan,
+    host_cache: Option<File>,
+    stop: CancellationToken,
+) -> Result<(), Error> {
+    let config = settings.decoder(&plan, host_cache)?;
     if plan.encoder_process != Some(Process::Decoder) {
         return Ok(sublet_decoder::serve(config, stop).await?);
     }

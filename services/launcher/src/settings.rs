@@ -1,13 +1,15 @@
 //! Flags, files and the plan, put together as each service's configuration.
 
+use std::fs::File;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use sublet_decoder::{EngineConfig, ModelConfig};
+use sublet_decoder::{EngineConfig, ModelConfig, StorageConfig};
 use sublet_domain::{Bytes, TokenCount};
 use sublet_encoder::{Limits, Mode, Reader};
 use sublet_llama::{DeviceChoice, ModelSettings};
-use sublet_sockets::Sockets;
+use sublet_sockets::{Socket, Sockets};
 
 use crate::files::Files;
 use crate::flags::{Flags, MmprojMode};
@@ -71,7 +73,8 @@ impl Settings {
         }
     }
 
-    pub fn decoder(&self, plan: &Plan) -> Result<sublet_decoder::Config, Error> {
+    /// `host_cache` is the launcher's memory for its conversations.
+    pub fn decoder(&self, plan: &Plan, host_cache: Option<File>) -> Result<sublet_decoder::Config, Error> {
         let Flags { chat, drafting, memory, process, sampling, serving, .. } = &self.flags;
         let step_limit = Duration::from_secs(process.step_timeout.into());
         Ok(sublet_decoder::Config {
@@ -96,6 +99,7 @@ impl Settings {
                 queue: serving.max_queue as usize,
                 step_limit,
             },
+            storage: self.storage(host_cache),
             lease: sublet_lease::Limits {
                 silence: Duration::from_secs(process.lease_timeout.into()),
                 hold: step_limit,
@@ -108,6 +112,24 @@ impl Settings {
                 memory.batch_size.and_then(|size| size.0),
             )?,
         })
+    }
+
+    fn storage(&self, host_cache: Option<File>) -> StorageConfig {
+        let Flags { memory, vision, .. } = &self.flags;
+        // The encoder may go on with an mmproj that has since been replaced, and the decoder would hash the new one.
+        let is_usable = |_: &PathBuf| {
+            let checked = self.files.check_unchanged(&[Socket::Encoder]);
+            checked.inspect_err(|error| tracing::warn!("--slot-save-path is not used: {error}")).is_ok()
+        };
+        let [fewest, most] = [vision.image_min_tokens.0, vision.image_max_tokens.0].map(|limit| limit.unwrap_or(0));
+        StorageConfig {
+            folder: memory.slot_save_path.clone().filter(is_usable),
+            limit: memory.cache_disk.0.map_or(Bytes(u64::MAX), |mib| Bytes::mib(mib.into())),
+            memory: host_cache.map(Arc::new),
+            files: self.files.all(),
+            stamps: self.files.stamps(),
+            vision: format!("{fewest} {most}"),
+        }
     }
 
     /// The modes that the plan may choose from, the preferred first.

@@ -1,6 +1,6 @@
 //! Copies of parts of a cache in host memory.
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, OnceLock};
 
@@ -44,14 +44,30 @@ fn scatter(mut from: &[u8], spans: &[Span<'_>]) {
     }
 }
 
-/// Bytes in a mapping of their own, so that dropping them returns the memory to the system.
+type Data = OnceLock<Box<dyn Deref<Target = [u8]> + Send + Sync>>;
+
+/// Bytes that its clones share. A stager gives each a mapping of its own, so that dropping returns the memory to the system.
+#[derive(Clone)]
 pub struct HostCopy {
     /// Set once the bytes have left the staging buffer.
-    data: Arc<OnceLock<MmapMut>>,
+    data: Arc<Data>,
     size: Bytes,
 }
 
+impl AsRef<[u8]> for HostCopy {
+    fn as_ref(&self) -> &[u8] {
+        self.bytes()
+    }
+}
+
 impl HostCopy {
+    /// With the bytes that another copy has had.
+    pub fn new(bytes: impl Deref<Target = [u8]> + Send + Sync + 'static) -> Self {
+        let (size, data) = (Bytes::of(bytes.len()), Arc::new(Data::new()));
+        drop(data.set(Box::new(bytes)));
+        Self { data, size }
+    }
+
     /// Its size.
     pub fn size(&self) -> Bytes {
         self.size
@@ -116,7 +132,7 @@ impl Stager {
             let mut data = MmapMut::map_anon(size).map_err(failed)?;
             // Only a hint: with small pages, faulting them in takes longer than the copy.
             let _ = data.advise(Advice::HugePage);
-            let cell = Arc::new(OnceLock::new());
+            let cell = Arc::new(Data::new());
             match &mut staging {
                 Some(buffer) => {
                     fill(index, &mut buffer.bytes_mut()[start..][..size])?;
@@ -125,7 +141,7 @@ impl Stager {
                 }
                 None => {
                     fill(index, &mut data)?;
-                    drop(cell.set(data));
+                    drop(cell.set(Box::new(data)));
                 }
             }
             copies.push(HostCopy { data: cell, size: Bytes::of(size) });
@@ -137,7 +153,7 @@ impl Stager {
                 for (start, mut data, cell) in staged {
                     let size = data.len();
                     data.copy_from_slice(&buffer.values()[start..][..size]);
-                    drop(cell.set(data));
+                    drop(cell.set(Box::new(data)));
                 }
                 // If the stager has gone, the buffer is freed.
                 drop(home.send(buffer));

@@ -31,6 +31,22 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// From the bytes of one that a context of the same model and [`Self::format`] has taken.
+    pub fn new(copy: HostCopy, extent: Extent) -> Self {
+        Self { copy, extent }
+    }
+
+    /// The version of llama.cpp, which lays the bytes out.
+    pub fn format() -> String {
+        // SAFETY: it returns a terminated string that is never freed.
+        unsafe { std::ffi::CStr::from_ptr(sys::llama_version()) }.to_string_lossy().into_owned()
+    }
+
+    /// Its bytes.
+    pub fn copy(&self) -> HostCopy {
+        self.copy.clone()
+    }
+
     /// Its size.
     pub fn size(&self) -> Bytes {
         self.copy.size()

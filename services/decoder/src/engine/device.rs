@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use sublet_domain::{DrafterKind, Error, Token, TokenCount};
+use sublet_ggml::HostCopy;
 use sublet_llama::Row;
-use sublet_scheduler::{Move, Page, Scheduler, Sequence, SlotSize};
+use sublet_scheduler::{Content, CopyId, Location, Move, Page, Scheduler, Sequence, SlotSize};
 
 use super::conversation::Conversation;
 use super::drafter::{DraftModel, Ngram};
@@ -69,6 +70,28 @@ impl Device {
             // The scheduler has forgotten these copies, and will not name them again.
             apply(&moves.iter().copied().filter(|it| matches!(it, Move::Drop(_))).collect::<Vec<_>>()).and(Err(error))
         })
+    }
+
+    /// The bytes of a copy. A draft model's share is left out, since it catches up by itself.
+    pub fn export(&self, copy: CopyId) -> Vec<HostCopy> {
+        self.runner.export(copy)
+    }
+
+    /// Takes in a copy from storage.
+    pub fn import(&mut self, copy: CopyId, content: Content, parts: Vec<HostCopy>) -> sublet_llama::Result<()> {
+        self.runner.import(copy, content, parts)
+    }
+
+    /// The bytes of pages, wherever they are.
+    pub fn export_pages(&mut self, pages: &[Location]) -> sublet_llama::Result<Vec<HostCopy>> {
+        let on_device = |location: &Location| if let Location::Device(page) = *location { Some(page) } else { None };
+        let resident: Vec<_> = pages.iter().filter_map(on_device).collect();
+        let mut copied = self.runner.export_pages(&mut self.lessor, &resident)?.into_iter();
+        let bytes = |location: &Location| match *location {
+            Location::Device(_) => copied.next(),
+            Location::Host(copy) => self.runner.export(copy).pop(),
+        };
+        Ok(pages.iter().filter_map(bytes).collect())
     }
 
     /// A request has got the slot.

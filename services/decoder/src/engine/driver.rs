@@ -4,8 +4,10 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
-use sublet_scheduler::{Request, Step, Work};
+use sublet_scheduler::{Request, Start, Step, Work};
+use tokio::sync::oneshot;
 
+use super::archive::{Archive, Bench, Errand};
 use super::decode::Rounds;
 use super::device::Device;
 use super::pictures::Courier;
@@ -15,13 +17,22 @@ use super::status::Status;
 use super::task::Task;
 use crate::meter::Meter;
 
-/// A caller that leaves wakes nobody, so while tasks wait for the encoder the engine looks this often.
+/// A caller that leaves wakes nobody, nor does a deadline. So while anything is pending the engine looks this often.
 const LOOK_AGAIN: Duration = Duration::from_millis(50);
+
+/// What reaches the engine from other threads.
+pub enum Message {
+    Job(Box<(Request, Task)>),
+    Slot(Errand),
+    /// Ends the jobs, stores the conversations, and answers.
+    Stop(oneshot::Sender<()>),
+}
 
 /// Everything that the engine's thread owns.
 pub struct Driver {
     pub roster: Roster,
     pub device: Device,
+    pub archive: Archive,
     pub rounds: Rounds,
     pub courier: Courier,
     pub status: Arc<Status>,
@@ -30,19 +41,33 @@ pub struct Driver {
 
 impl Driver {
     /// Runs until every handle of the engine is gone.
-    pub fn run(mut self, arrivals: &Receiver<(Request, Task)>) {
+    pub fn run(mut self, arrivals: &Receiver<Message>) {
         loop {
             self.status.begin_step();
             match arrivals.try_recv() {
-                Ok((request, task)) => self.roster.submit(request, task),
+                Ok(message) => self.receive(message),
                 Err(TryRecvError::Empty) => self.step(),
                 Err(TryRecvError::Disconnected) => return,
             }
         }
     }
 
+    fn receive(&mut self, message: Message) {
+        match message {
+            Message::Job(job) => self.roster.submit(Request { source: self.archive.source(), ..job.0 }, job.1),
+            Message::Slot(errand) => self.archive.take(errand),
+            Message::Stop(done) => {
+                self.status.rest();
+                self.roster.dismiss();
+                self.archive.close(&mut Bench { roster: &mut self.roster, device: &mut self.device });
+                let _ = done.send(());
+            }
+        }
+    }
+
     fn step(&mut self) {
         self.roster.tend();
+        self.archive.tend(&mut Bench { roster: &mut self.roster, device: &mut self.device });
         let Step { moves, started, work } =
             self.roster.plan(self.device.is_asked_for(), &|slot| self.device.size(slot));
         let moving = Instant::now();
@@ -50,14 +75,20 @@ impl Driver {
             tracing::warn!("the prefix cache is dropped, and the running prompts are read again: {error}");
             return self.roster.start_over();
         }
-        started.iter().for_each(|start| self.device.start(start.slot));
-        self.roster.start(&started, moving);
+        for Start { slot, .. } in started {
+            self.device.start(slot);
+            match self.roster.scheduler().is_loading(slot) {
+                true => self.archive.load(self.roster.scheduler(), slot, moving),
+                false => self.roster.start(slot, moving),
+            }
+        }
         self.roster.ask_for_pictures(&self.courier);
         self.roster.publish(&mut self.status.slots());
         self.meter.cache(self.roster.scheduler().cache_use());
-        let began = Instant::now();
+        let (began, is_work) = (Instant::now(), work != Work::Wait);
         self.work(work);
         self.roster.spent(began.elapsed());
+        self.archive.stepped(is_work.then(|| began.elapsed()));
     }
 
     fn work(&mut self, work: Work) {
@@ -83,7 +114,8 @@ impl Driver {
             Work::Wait => {
                 self.status.rest();
                 self.meter.arena(None);
-                if self.roster.is_empty() { std::thread::park() } else { std::thread::park_timeout(LOOK_AGAIN) }
+                let is_settled = self.roster.is_empty() && self.archive.is_settled(self.roster.scheduler());
+                if is_settled { std::thread::park() } else { std::thread::park_timeout(LOOK_AGAIN) }
             }
         }
     }

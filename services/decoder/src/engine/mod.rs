@@ -2,8 +2,10 @@
 //! blocks.
 //!
 //! `driver` is the loop. It has the `roster` plan a step, carries that out on the `device` through `prefill` or `decode`,
-//! and records what came of it. The device is a `runner` with its `drafter`s.
+//! and records what came of it. The device is a `runner` with its `drafter`s. Between two steps the `archive` moves
+//! conversations to storage and back.
 
+mod archive;
 mod conversation;
 mod decode;
 mod device;
@@ -22,7 +24,8 @@ mod setup;
 mod status;
 mod task;
 
-pub use handle::Engine;
+pub use archive::SlotResult;
+pub use handle::{Engine, SlotAction};
 pub use job::{Job, JobEvent, JobEvents, pooled};
 pub use pooling::Pooling;
 pub(crate) use setup::{Setup, Started};

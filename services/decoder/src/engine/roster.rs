@@ -1,10 +1,10 @@
-//! The jobs that the engine has taken: the scheduler, and a task for each of its requests.
+//! The jobs that the engine has taken: the scheduler, and a task for each of its requests but those that restore a slot.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use sublet_domain::{EngineStatus, Error, Finish, SlotStatus, Token, TokenCount};
-use sublet_scheduler::{Config, Facts, Request, RequestId, Scheduler, SlotSize, Start, Step};
+use sublet_scheduler::{Config, Facts, Request, RequestId, Scheduler, SlotSize, Step};
 
 use super::conversation::Conversation;
 use super::drafter::Records;
@@ -51,12 +51,21 @@ impl Roster {
         &self.scheduler
     }
 
+    /// Lets `change` work on the scheduler between two steps.
+    pub fn change<T>(
+        &mut self,
+        size: &dyn Fn(usize) -> SlotSize,
+        change: impl FnOnce(&mut Scheduler, &dyn Facts) -> T,
+    ) -> T {
+        change(&mut self.scheduler, &Known { tasks: &self.tasks, encoder_waits: false, size })
+    }
+
     pub fn is_empty(&self) -> bool {
         self.tasks.is_empty()
     }
 
     pub fn busy_slots(&self) -> usize {
-        self.tasks.len() - self.scheduler.queued()
+        (0..self.slots).filter_map(|slot| self.scheduler.request(slot)).count()
     }
 
     fn request(&self, slot: usize) -> RequestId {
@@ -88,17 +97,22 @@ impl Roster {
         }
     }
 
+    /// Ends every task.
+    pub fn dismiss(&mut self) {
+        for request in self.tasks.keys().copied().collect::<Vec<_>>() {
+            self.end(request, Err(Error::Unavailable("the decoder is stopping".into())));
+        }
+    }
+
     /// The next step. `size` tells what copies of a slot would take.
     pub fn plan(&mut self, encoder_waits: bool, size: &dyn Fn(usize) -> SlotSize) -> Step {
         self.scheduler.plan(&Known { tasks: &self.tasks, encoder_waits, size })
     }
 
-    /// The step's moves have been made. They began at `since`, and count as time for the prompt.
-    pub fn start(&mut self, started: &[Start], since: Instant) {
-        for &Start { slot, cached, .. } in started {
-            let acceptance = self.last_acceptance.handed_on();
-            self.task_mut(slot).start(slot, cached, since, acceptance);
-        }
+    /// The slot has all that it gets from the caches. Fetching that began at `since`, and counts as time for the prompt.
+    pub fn start(&mut self, slot: usize, since: Instant) {
+        let (cached, acceptance) = (self.scheduler.cached(slot), self.last_acceptance.handed_on());
+        self.task_mut(slot).start(slot, cached, since, acceptance);
     }
 
     /// The step's moves have failed.
@@ -108,7 +122,8 @@ impl Roster {
 
     /// Asks for the pictures that the running prompts come to next.
     pub fn ask_for_pictures(&mut self, courier: &Courier) {
-        for slot in 0..self.slots {
+        // Storage may have a picture's cells.
+        for slot in (0..self.slots).filter(|&slot| !self.scheduler.is_loading(slot)) {
             if let Some(task) = self.scheduler.request(slot).and_then(|request| self.tasks.get_mut(&request)) {
                 task.pictures.ask(self.scheduler.sequence(slot), self.scheduler.cached(slot), courier, &task.span);
             }
@@ -150,10 +165,11 @@ impl Roster {
     pub fn publish(&self, status: &mut EngineStatus) {
         status.queued = TokenCount::of(self.scheduler.queued()).0;
         for (slot, status) in status.slots.iter_mut().enumerate() {
-            let task = self.scheduler.request(slot).map(|request| &self.tasks[&request]);
+            let request = self.scheduler.request(slot);
+            let task = request.and_then(|request| self.tasks.get(&request));
             let generated = task.map_or(status.generated, Task::generated);
             *status =
-                SlotStatus { busy: task.is_some(), cached: TokenCount::of(self.scheduler.cached(slot)), generated };
+                SlotStatus { busy: request.is_some(), cached: TokenCount::of(self.scheduler.cached(slot)), generated };
         }
     }
 }

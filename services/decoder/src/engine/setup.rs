@@ -10,6 +10,7 @@ use sublet_vram::Arena;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
+use super::archive::Archive;
 use super::decode::Rounds;
 use super::device::Device;
 use super::drafter::{Chooser, DraftModel, Limits, Ngram};
@@ -30,6 +31,7 @@ use crate::lessor::{Lessor, Tenant};
 use crate::meter::Meter;
 use crate::models::Models;
 use crate::sequences::Sequences;
+use crate::tiers::{Stamps, Tiers};
 
 /// What the engine is made of.
 pub(crate) struct Setup {
@@ -38,6 +40,7 @@ pub(crate) struct Setup {
     pub arena: Arc<Arena>,
     pub encoder: EncoderClient,
     pub meter: Arc<Meter>,
+    pub stamps: Stamps,
 }
 
 /// A running engine.
@@ -68,16 +71,16 @@ impl Setup {
             let _in_runtime = runtime.enter();
             match lessor(std::thread::current()).and_then(|lessor| self.driver(lessor, runtime.clone(), shown)) {
                 Ok((driver, one_pass)) => {
-                    let _ = report.send(Ok((driver.device.drafters(), one_pass)));
+                    let _ = report.send(Ok((driver.device.drafters(), one_pass, driver.archive.tiers())));
                     driver.run(&inbox);
                 }
                 Err(error) => drop(report.send(Err(error))),
             }
         };
         let thread = std::thread::Builder::new().name("engine".into()).spawn(work).map_err(Error::Thread)?;
-        let (drafters, one_pass) = reported.await.map_err(|_| Error::EngineEnded)??;
+        let (drafters, one_pass, tiers) = reported.await.map_err(|_| Error::EngineEnded)??;
         let wake = WakeOnDrop(thread.thread().clone());
-        let link = Link { arrivals, queue, setting, one_pass, drafters: drafters.clone(), status, thread: wake };
+        let link = Link { arrivals, queue, setting, one_pass, drafters: drafters.clone(), status, tiers, thread: wake };
         Ok(Started { engine: Engine(Arc::new(link)), drafters, thread })
     }
 
@@ -107,9 +110,11 @@ impl Setup {
             cache_ram: engine.cache_ram,
         };
         let depths = |&kind: &DrafterKind| (kind, engine.min_draft_depth as usize..=self.config.longest_draft(kind));
+        let tiers = Tiers::open(&self.config, &self.models, abilities.layout, abilities.has_head, self.stamps);
         let driver = Driver {
             roster: Roster::new(scheduling),
             device,
+            archive: Archive::new(tiers, sizes.slots as usize, engine.cache_ram).map_err(Error::Thread)?,
             rounds: Rounds::new(Chooser::new(drafters.iter().map(depths)), drafters, longest as usize),
             courier: Courier { encoder: self.encoder, runtime },
             status,

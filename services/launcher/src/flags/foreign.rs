@@ -79,7 +79,7 @@ const MISSING: &[(&str, &str)] = &[
     ),
     (
         "all slots share one cache of --ctx-size tokens, and a reply ends when that is full",
-        "--kv-unified-per-slot = KV_UNIFIED_PER_SLOT, --slot-save-path = SLOT_SAVE_PATH",
+        "--kv-unified-per-slot = KV_UNIFIED_PER_SLOT",
     ),
     (
         "it logs plain lines, and never a prompt",

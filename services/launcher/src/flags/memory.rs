@@ -1,5 +1,7 @@
 //! The sizes of the context and its caches, and the budget that they must fit.
 
+use std::path::PathBuf;
+
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use sublet_llama::{CacheType, CacheTypes};
@@ -40,9 +42,15 @@ pub struct MemoryFlags {
     /// Plan as if no more than this were free on the device
     #[arg(long, env = "SUBLET_MEMORY_LIMIT", value_name = "MiB")]
     pub memory_limit: Option<u32>,
-    /// Host memory for conversations that have lost their slot; -1 is no limit
+    /// Host memory for conversations that have lost their slot, or whose model sleeps; -1 is no limit
     #[arg(long, env = "LLAMA_ARG_CACHE_RAM", value_name = "MiB", default_value = "8192", value_parser = limit)]
     pub cache_ram: Auto<u32>,
+    /// A folder in which conversations outlive the process. It holds what was said
+    #[arg(long, env = "LLAMA_ARG_SLOT_SAVE_PATH", value_name = "DIR")]
+    pub slot_save_path: Option<PathBuf>,
+    /// What the cache in that folder may take; -1 is no limit
+    #[arg(long, env = "SUBLET_CACHE_DISK", value_name = "MiB", default_value = "32768", value_parser = limit)]
+    pub cache_disk: Auto<u32>,
     /// The most checkpoints of a recurrent state, for each conversation
     #[arg(long, alias = "swa-checkpoints", env = "LLAMA_ARG_CTX_CHECKPOINTS", value_name = "N", default_value = "32")]
     pub ctx_checkpoints: usize,

@@ -13,12 +13,13 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::backoff::{AFTER_A_PICTURE, Backoff};
+use super::host_cache::HostCache;
 use super::probe::Probe;
 use super::vigil::{Answer, Vigil};
 use super::{heartbeat, news};
 use crate::Error;
 use crate::role::Role;
-use crate::services::STOP_LIMIT;
+use crate::services::{STOP_LIMIT, STORE_LIMIT};
 use crate::settings::Settings;
 
 pub(super) struct Keeper<'a> {
@@ -33,6 +34,8 @@ pub(super) struct Keeper<'a> {
     pub news: &'a watch::Sender<Supervision>,
     /// What the gateway's last heartbeat said.
     pub wants_sleep: &'a watch::Sender<bool>,
+    /// Where a decoder leaves its conversations for the next.
+    pub host_cache: &'a HostCache,
 }
 
 impl Keeper<'_> {
@@ -41,6 +44,7 @@ impl Keeper<'_> {
         let role = self.role;
         match role {
             Role::Gateway => command.stdin(Stdio::piped()),
+            Role::Decoder => command.stdin(self.host_cache.share()?).stdout(Stdio::inherit()),
             _ => command.stdout(Stdio::inherit()),
         };
         let (mut backoff, mut is_first) = (Backoff::default(), true);
@@ -120,7 +124,12 @@ impl Keeper<'_> {
     async fn terminate(&self, child: &mut Child) {
         // The id is known only while the child has not been reaped, so it cannot be another process's.
         let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) else { return };
-        let drain = if self.role == Role::Gateway { self.settings.flags.process.drain() } else { Duration::ZERO };
+        let flags = &self.settings.flags;
+        let drain = match self.role {
+            Role::Gateway => flags.process.drain(),
+            Role::Decoder if flags.memory.slot_save_path.is_some() || !self.host_cache.is_closed() => STORE_LIMIT,
+            _ => Duration::ZERO,
+        };
         if kill_process(pid, Signal::TERM).is_ok() && timeout(drain + STOP_LIMIT, child.wait()).await.is_err() {
             tracing::warn!("the {} did not stop in time, and is killed", self.role);
         }

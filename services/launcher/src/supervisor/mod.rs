@@ -4,6 +4,7 @@
 
 mod backoff;
 pub mod heartbeat;
+mod host_cache;
 mod keeper;
 pub mod news;
 mod probe;
@@ -14,6 +15,7 @@ use std::ffi::OsString;
 use std::time::Instant;
 
 use futures::future::try_join_all;
+pub use host_cache::HostCache;
 use keeper::Keeper;
 use recall::Recall;
 use sublet_gateway::Supervision;
@@ -31,13 +33,15 @@ use crate::signals::StopSignals;
 /// On an early return the children are dropped, which kills them.
 pub async fn run(settings: &Settings, words: &[OsString]) -> Result<(), Error> {
     let mut signals = StopSignals::listen()?;
-    let supervisor = Supervisor { settings, words, news: news::at_start(), wants_sleep: watch::Sender::default() };
+    let (wants_sleep, host_cache) = (watch::Sender::default(), HostCache::new()?);
+    let supervisor = Supervisor { settings, words, news: news::at_start(), wants_sleep, host_cache };
     let (stop, drained) = (CancellationToken::new(), CancellationToken::new());
     let gateway_is_up = CancellationToken::new();
 
     // The gateway comes first, to answer 503 while the models load, and goes first, to drain its replies.
     let front = async {
         supervisor.keep(Role::Gateway, None, &gateway_is_up, &stop).await?;
+        supervisor.host_cache.close();
         drained.cancel();
         Ok(())
     };
@@ -62,6 +66,7 @@ struct Supervisor<'a> {
     words: &'a [OsString],
     news: watch::Sender<Supervision>,
     wants_sleep: watch::Sender<bool>,
+    host_cache: HostCache,
 }
 
 /// A plan, and where it is kept for the next start.
@@ -154,6 +159,7 @@ impl Supervisor<'_> {
             stop,
             news: &self.news,
             wants_sleep: &self.wants_sleep,
+            host_cache: &self.host_cache,
         }
         .run(self.command(role, plan)?)
         .await

@@ -1,7 +1,8 @@
 //! What the stock runner asks of a head, which drafts from the model's hidden states.
 
 use sublet_domain::{Bytes, Error, Token};
-use sublet_scheduler::Move;
+use sublet_ggml::HostCopy;
+use sublet_scheduler::{Content, CopyId, Move};
 
 use crate::engine::conversation::Conversation;
 use crate::lessor::Lessor;
@@ -26,6 +27,15 @@ pub trait Head {
 
     /// Does to its own cache what has been done to the model's.
     fn apply(&mut self, _: Move) -> sublet_llama::Result<()> {
+        Ok(())
+    }
+
+    /// Its parts of a copy.
+    fn export(&self, _: CopyId) -> Vec<HostCopy> {
+        Vec::new()
+    }
+
+    fn import(&mut self, _: CopyId, _: Content, _parts: &[HostCopy]) -> sublet_llama::Result<()> {
         Ok(())
     }
 

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use sublet_domain::{Error, Token};
+use sublet_ggml::HostCopy;
 use sublet_llama::Row;
-use sublet_scheduler::{Layout, Move, Page, SlotSize};
+use sublet_scheduler::{Content, CopyId, Layout, Move, Page, SlotSize};
 
 use super::outputs::Outputs;
 use crate::engine::conversation::Conversation;
@@ -33,6 +34,11 @@ pub enum Yield {
     States,
 }
 
+/// For parts that do not fit the runner.
+pub fn misfit() -> sublet_llama::Error {
+    sublet_llama::Error::new("cannot use a stored conversation", "it is not laid out as this model's cache is")
+}
+
 /// Outputs may lie in the arena, so they hold the lessor: no other tenant can run until they are dropped.
 pub trait Runner {
     fn abilities(&self) -> Abilities;
@@ -42,6 +48,17 @@ pub trait Runner {
 
     /// Makes those of the moves that belong to its layout.
     fn apply(&mut self, lessor: &mut Lessor, moves: &[Move]) -> sublet_llama::Result<()>;
+
+    /// The bytes of a copy, in parts that only this runner understands.
+    fn export(&self, copy: CopyId) -> Vec<HostCopy>;
+
+    /// Takes in a copy that a runner of the same model and settings has exported.
+    fn import(&mut self, copy: CopyId, content: Content, parts: Vec<HostCopy>) -> sublet_llama::Result<()>;
+
+    /// Copies of pages that are on the device.
+    fn export_pages(&mut self, _: &mut Lessor, _pages: &[Page]) -> sublet_llama::Result<Vec<HostCopy>> {
+        Ok(Vec::new())
+    }
 
     /// One pass over `cells` of a prompt. Its head follows.
     fn read<'a>(

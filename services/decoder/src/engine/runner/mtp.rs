@@ -6,10 +6,12 @@
 use std::collections::HashMap;
 
 use sublet_domain::{Bytes, Error, Position, Token, TokenCount};
+use sublet_ggml::HostCopy;
 use sublet_llama::{Batch, Row, Wanted};
-use sublet_scheduler::{Cell, CopyId, Move};
+use sublet_scheduler::{Cell, Content, CopyId, Move};
 
 use super::head::Head;
+use super::interface::misfit;
 use crate::engine::conversation::Conversation;
 use crate::engine::drafter::MOST_BEHIND;
 use crate::engine::fault::internal;
@@ -172,6 +174,25 @@ impl Head for Mtp {
             _ => {}
         }
         self.head.apply(next)
+    }
+
+    /// Its track, and for a whole slot its cache.
+    fn export(&self, copy: CopyId) -> Vec<HostCopy> {
+        let Track { written, backlog } = &self.saved[&copy];
+        let track = [&(*written as u64).to_le_bytes()[..], bytemuck::cast_slice(backlog)].concat();
+        [HostCopy::new(track)].into_iter().chain(self.head.export(copy)).collect()
+    }
+
+    fn import(&mut self, copy: CopyId, content: Content, parts: &[HostCopy]) -> sublet_llama::Result<()> {
+        match (content, parts) {
+            (Content::Whole, [_, cache]) => self.head.import(copy, content, cache.clone()),
+            (Content::State, [_]) => {}
+            _ => return Err(misfit()),
+        }
+        let (written, backlog) = parts[0].bytes().split_first_chunk().ok_or_else(misfit)?;
+        let backlog = backlog.as_chunks().0.iter().map(|&value| f32::from_ne_bytes(value)).collect();
+        self.saved.insert(copy, Track { written: u64::from_le_bytes(*written) as usize, backlog });
+        Ok(())
     }
 
     fn size(&self, slot: usize) -> Bytes {

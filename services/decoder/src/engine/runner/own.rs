@@ -6,9 +6,9 @@ use std::ops::Range;
 use sublet_domain::{Error, Token};
 use sublet_ggml::{HostCopy, Row};
 use sublet_qwen::{Draft, Output, PAGE, Part, Settings, Wanted};
-use sublet_scheduler::{CopyId, Layout, Move, Page, Pages, SlotSize};
+use sublet_scheduler::{Content, CopyId, Layout, Move, Page, Pages, SlotSize};
 
-use super::interface::{Abilities, Runner, Yield};
+use super::interface::{Abilities, Runner, Yield, misfit};
 use super::outputs::{Outputs, SHORTLIST};
 use crate::engine::conversation::Conversation;
 use crate::engine::fault::internal;
@@ -105,6 +105,23 @@ impl Runner for Own {
             }
         }
         Ok(())
+    }
+
+    fn export(&self, copy: CopyId) -> Vec<HostCopy> {
+        vec![self.copies[&copy].clone()]
+    }
+
+    fn import(&mut self, copy: CopyId, content: Content, parts: Vec<HostCopy>) -> sublet_ggml::Result<()> {
+        let size = if content == Content::Page { self.pages.page_size } else { self.pages.state_size };
+        match <[_; 1]>::try_from(parts) {
+            Ok([bytes]) if bytes.size() == size => drop(self.copies.insert(copy, bytes)),
+            _ => return Err(misfit()),
+        }
+        Ok(())
+    }
+
+    fn export_pages(&mut self, lessor: &mut Lessor, pages: &[Page]) -> sublet_ggml::Result<Vec<HostCopy>> {
+        self.enter(lessor).0.save_pages(pages)
     }
 
     fn read<'a>(

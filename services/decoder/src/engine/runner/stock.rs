@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use sublet_domain::{Error, Position, Token, TokenCount};
+use sublet_ggml::HostCopy;
 use sublet_llama::{Batch, Row, Wanted};
-use sublet_scheduler::{Layout, Move, SlotSize};
+use sublet_scheduler::{Content, CopyId, Layout, Move, SlotSize};
 
 use super::head::Head;
-use super::interface::{Abilities, Runner, Yield};
+use super::interface::{Abilities, Runner, Yield, misfit};
 use super::outputs::{Outputs, SHORTLIST};
 use crate::engine::conversation::Conversation;
 use crate::engine::fault::internal;
@@ -60,6 +61,17 @@ impl Runner for Stock {
             self.target.apply(next)?;
             self.head.iter_mut().try_for_each(|head| head.apply(next))
         })
+    }
+
+    /// The model's part, and then the head's.
+    fn export(&self, copy: CopyId) -> Vec<HostCopy> {
+        self.target.export(copy).into_iter().chain(self.head.iter().flat_map(|head| head.export(copy))).collect()
+    }
+
+    fn import(&mut self, copy: CopyId, content: Content, parts: Vec<HostCopy>) -> sublet_llama::Result<()> {
+        let (own, heads) = parts.split_first().ok_or_else(misfit)?;
+        self.target.import(copy, content, own.clone());
+        self.head.iter_mut().try_for_each(|head| head.import(copy, content, heads))
     }
 
     fn read<'a>(
