@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from gpu import profiling, qwen4
+from gpu import disk, profiling, qwen4
 from gpu.rig import Rig, argument_parser
 from gpu.servers import Json, Server, letters, new_image, text
 from harness.chat import picture_part
@@ -26,7 +26,7 @@ PEER = "-ngl 99 --fit off -bs"
 DEPTHS = 32768, 131072, 245760
 # Each part with its model.
 PARTS = {"dense": "dense", "short": "qwen", "long": "qwen", "four": "qwen", "gemma": "gemma", "profile": "qwen"}
-PARTS |= {"qwen4": "qwen4", "million": "qwen4"}
+PARTS |= {"qwen4": "qwen4", "million": "qwen4", "disk": "qwen"}
 Figures = dict[str, float]
 
 
@@ -167,6 +167,11 @@ class Benchmark:
         flags = f"{self.rig.files('gemma', vision=False)} -c {max(self.sized(32768), 4096)} -fa on -np 1 -ub 2048"
         self.compare("Gemma 4", flags, flags, speed)
 
+    def disk_cache(self) -> Figures:
+        figures = disk.measure(self.rig, self.qwen_flags(1)[0], self.sized(DEPTHS[1]), self.args.runs)
+        self.table += ["The cache on disk", *(f"  {row:36}{value:11.1f}" for row, value in figures.items())]
+        return figures
+
     def dense(self) -> Json:
         """The context that the plan finds with vision, beside that without."""
         flags = f"{CACHE} --memory-limit {DENSE_FREE_MIB} {self.rig.device_flags}"
@@ -183,7 +188,7 @@ class Benchmark:
         self.rig.write_models(dict.fromkeys(PARTS[part] for part in self.args.parts))
         steps: dict[str, Callable[[], object]] = {"short": self.one_slot, "long": self.one_slot, "four": self.four}
         steps |= {"gemma": self.gemma, "dense": self.dense, "profile": partial(profiling.profile, self.rig)}
-        steps |= {"qwen4": self.qwen4, "million": self.million}
+        steps |= {"qwen4": self.qwen4, "million": self.million, "disk": self.disk_cache}
         for step, part in {steps[part]: part for part in self.args.parts}.items():
             self.rig.attempt(part, step)
             self.rig.stop_servers()
