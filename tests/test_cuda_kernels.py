@@ -7,6 +7,7 @@ from importlib.metadata import distribution
 import pytest
 
 from harness.cache import ROOT
+from models.shaped import ROUTED_FORMATS
 
 CRATE = ROOT / "shared/kernels"
 LIBRARIES = distribution("nvidia-cuda-nvrtc-cu12").locate_file("nvidia/cuda_nvrtc/lib")
@@ -19,6 +20,7 @@ CARDS = {
     "RTX 5090": (120, {"KEY_TYPE": F16, "VALUE_TYPE": Q4_0, "GROUP": 4}),
 }
 LAUNCHERS = "".join(file.read_text() for file in (CRATE / "src").glob("*.rs") if file.name != "nvrtc.rs")
+FORMATS = re.search(r"const FORMATS: .*?= \[(.*?)\];", (CRATE / "src/formats.rs").read_text(), re.DOTALL)
 
 
 def modules():
@@ -47,9 +49,18 @@ def compiled(source, architecture, macros):
 def test_the_kernels_that_are_launched_compile_with_no_warning(card):
     built = set()
     for source in modules():
-        log, code = compiled(source, *CARDS[card])
+        architecture, macros = CARDS[card]
+        log, code = compiled(source, architecture, macros | {"FORMAT": "Q4_K"})
         assert log == ""
         # Each kernel has a section of its own.
         built |= {name.decode() for name in re.findall(rb"\.nv\.info\.(\w+)\0", code)}
     assert built == set(re.findall(r'\bc"(\w+)"', LAUNCHERS))
     assert {"attention_72", "paged_prefill"} <= built
+
+
+def test_the_routed_experts_compile_in_each_format():
+    [source] = (source for source in modules() if b"routed_up" in source)
+    assert {kind.name for kind in ROUTED_FORMATS} == set(re.findall(r"Type::(\w+)", FORMATS[1]))
+    for kind in ROUTED_FORMATS:
+        log, code = compiled(source, 86, {"FORMAT": kind.name})
+        assert log == "" and b"routed_down" in code

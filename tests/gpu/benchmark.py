@@ -114,6 +114,19 @@ class Benchmark:
         self.rig.say(f"{name}: {figures}")
         return figures
 
+    def samplers(self, name: str, server: Server) -> Figures:
+        """Settings that need more than the best logits. The first reply of each kind is not counted."""
+        kinds: dict[str, Json] = {
+            "decode with top_p alone": {"temperature": 1, "top_k": 0, "top_p": 0.95, "min_p": 0},
+            "decode with 5 logprobs": {"logprobs": True, "top_logprobs": 5},
+        }
+        figures, tokens = {}, 24 if self.rig.on_cpu else 300
+        for kind, fields in kinds.items():
+            replies = [server.chat(letters(20), tokens, **fields) for _ in range(self.args.runs + 1)][1:]
+            figures[f"{kind}, tok/s"] = median(1e3 * it["usage"]["completion_tokens"] / it["wall_ms"] for it in replies)
+        self.rig.say(f"{name}: {figures}")
+        return figures
+
     def long(self, name: str, server: Server) -> Figures:
         depths = [self.sized(depth) for depth in DEPTHS]
         measures = ",".join([*(f"read-{depth},deep-greedy-{depth}" for depth in depths), f"unrelated-{depths[1]}"])
@@ -129,7 +142,8 @@ class Benchmark:
         return self.bench(name, server, f"clients,beside-{self.sized(102400)}", self.args.runs)
 
     def one_slot(self) -> None:
-        works = [self.short, self.pictures] * ("short" in self.args.parts) + [self.long] * ("long" in self.args.parts)
+        works = [self.short, self.pictures, self.samplers] * ("short" in self.args.parts)
+        works += [self.long] * ("long" in self.args.parts)
         peak = self.compare("Qwen, one slot", *self.qwen_flags(1), *works)["peak memory, MiB"]
         if peak > FREE_MIB:
             raise AssertionError(f"Sublet has taken {peak} MiB of {FREE_MIB}")

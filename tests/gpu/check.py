@@ -1,5 +1,7 @@
 """Checks that Sublet computes rightly on a card, in at most three minutes. docs/gpu-check.md explains each check."""
 
+import re
+import subprocess
 from functools import partial
 
 from gpu import exactness, qwen4, rounding
@@ -7,6 +9,7 @@ from gpu.exactness import expect
 from gpu.rig import Rig, argument_parser
 from gpu.servers import Json, Server, letters, new_picture, text
 from miniature import check as miniature
+from models.shaped import ROUTED_FORMATS
 
 POISON = {"SUBLET_POISON_ARENA": "1", "SUBLET_LOG": "info,sublet_encoder=debug"}
 PINNED = "--spec-draft-n-min 3 --spec-draft-n-max 3"
@@ -104,6 +107,17 @@ def wide(rig: Rig) -> None:
     rig.attempt("kills", lambda: exactness.kills(leased.healthy(), resident.healthy(), 0 if rig.on_cpu else 0.06))
 
 
+def every_format(rig: Rig) -> None:
+    def listed() -> list[str]:
+        command = f"{rig.sublet_path} plan {rig.files('formats', vision=False)} -c 4096 {rig.device_flags}"
+        found = re.findall(r"routed experts in .*", subprocess.check_output(command.split(), text=True, timeout=90))
+        wanted = (1, "plain: no GPU") if rig.on_cpu else (len(ROUTED_FORMATS), ": kernel")
+        expect(sum(line.endswith(wanted[1]) for line in found) == wanted[0], f"a format has no kernel: {found}")
+        return found
+
+    rig.attempt("every format", listed)
+
+
 def alone(rig: Rig) -> None:
     rig.attempt("memory", partial(memory, rig))
 
@@ -113,6 +127,7 @@ STAGES = {
     "small": (small, "tiny"),
     "wide": (wide, "slice"),
     "qwen4": (qwen4.check, "small-qwen4"),
+    "formats": (every_format, "formats"),
     "memory": (alone, "slice"),
 }
 

@@ -19,6 +19,7 @@ from gpu.servers import Json, Server
 TINY = "shaped --tiny --residual-gain 1 --draft-dims 32"
 MODELS = {
     "slice": ("shaped --layers 4 --residual-gain 1 --mixed-experts", TINY),
+    "formats": ("shaped --layers 16 --mixed-experts --hollow", TINY),
     "tiny": (TINY, TINY),
     "qwen": ("shaped", "shaped --tiny"),
     "dense": ("shaped --dense --merged --hollow", "shaped --tiny --dense --merged --hollow"),

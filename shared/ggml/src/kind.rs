@@ -22,9 +22,14 @@ impl Type {
     pub const Q4_K: Self = Self(sys::GGML_TYPE_Q4_K);
     pub const Q5_K: Self = Self(sys::GGML_TYPE_Q5_K);
     pub const Q6_K: Self = Self(sys::GGML_TYPE_Q6_K);
+    pub const IQ2_XXS: Self = Self(sys::GGML_TYPE_IQ2_XXS);
+    pub const IQ2_XS: Self = Self(sys::GGML_TYPE_IQ2_XS);
+    pub const IQ2_S: Self = Self(sys::GGML_TYPE_IQ2_S);
+    pub const IQ3_S: Self = Self(sys::GGML_TYPE_IQ3_S);
     pub const IQ3_XXS: Self = Self(sys::GGML_TYPE_IQ3_XXS);
     pub const IQ4_NL: Self = Self(sys::GGML_TYPE_IQ4_NL);
     pub const IQ4_XS: Self = Self(sys::GGML_TYPE_IQ4_XS);
+    pub const MXFP4: Self = Self(sys::GGML_TYPE_MXFP4);
     pub const NVFP4: Self = Self(sys::GGML_TYPE_NVFP4);
 }
 

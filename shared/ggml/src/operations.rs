@@ -180,6 +180,11 @@ impl Tensor<'_> {
         node!(ggml_sgn(self))
     }
 
+    /// `e` to its power.
+    pub fn exp(self) -> Self {
+        node!(ggml_exp(self))
+    }
+
     /// Its square root.
     pub fn sqrt(self) -> Self {
         node!(ggml_sqrt(self))

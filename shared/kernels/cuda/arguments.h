@@ -8,7 +8,6 @@ struct Matrix {
 };
 // ggml's numbers.
 enum { TYPE_F32 = 0, TYPE_F16 = 1, TYPE_Q8_0 = 8, TYPE_BF16 = 30 };
-enum { TYPE_Q3_K = 11, TYPE_Q4_K = 12, TYPE_Q5_K = 13, TYPE_Q6_K = 14, TYPE_IQ3_XXS = 18, TYPE_IQ4_XS = 23 };
 
 // A block of a small product makes this many results for this many tokens.
 enum { PRODUCT_ROWS = 4, PRODUCT_TOKENS = 4, PRODUCT_THREADS = 256 };
@@ -51,9 +50,10 @@ struct StreamMix {
     float epsilon;
 };
 
-// What the codes of IQ3_XXS and IQ4_XS stand for, four values to a word.
-struct Codebooks {
-    unsigned iq3[256], iq4[4];
+// What a format's codes stand for. formats.cu says how each reads it.
+struct Codebook {
+    unsigned grid[512];
+    unsigned levels[4];  // sixteen bytes
 };
 
 // A block of a routed product holds a tile of weights: the same few rows of each matrix that it needs.
@@ -69,7 +69,7 @@ struct Routed {
     const float * input;  // first half [tokens][width], second [tokens][used][width]
     float * output;       // first half [tokens][used][rows], second [tokens][rows]
     int width, rows, tile_rows, used, chosen_stride;
-    Codebooks codebooks;
+    Codebook codebook;
 };
 
 // A gated delta net has heads of this size, and convolves over this many tokens.
@@ -135,12 +135,13 @@ struct Indexer {
 
 struct BlockMaxima {
     const float * input;  // [blocks][size]
-    float * output;
+    float * output;       // [blocks]: its maximum, and the sum of its exponentials over the maximum's
     int size, blocks;
+    int row_blocks, row_values;  // the rest of a row's blocks is padding
 };
 
 struct Ranking {
-    const float * values;  // [rows][count]
+    const float * values;  // [rows][count][2], of which the first counts
     int * order;           // [rows][count]: the indices, by falling value
     int count;
 };

@@ -1,5 +1,7 @@
 // The routed experts of a few tokens, in two launches. A block copies its tile of weights in one go, and rounds its inputs
 // to 8 bits while it waits. ggml's kernels read weights piecemeal, and above eight tokens visit every expert.
+//
+// The module is compiled with FORMAT, which is one of formats.cu.
 
 // A warp's 32 quarters of blocks span this many columns.
 constexpr int STRIPE = 2048, ROUTED_WARPS = ROUTED_THREADS / WARP;
@@ -9,7 +11,7 @@ struct Workspace {
     alignas(16) unsigned levels[MOST_COLUMNS / 4];
     float scales[MOST_COLUMNS / 32];
     float sums[MOST_COLUMNS / STRIPE][2 * MOST_TILE_ROWS];
-    Codebooks codebooks;
+    Codebook codebook;
 };
 
 // `THREADS` neighbours start to copy this block's rows of one expert into a part of the tile.
@@ -20,8 +22,11 @@ __device__ inline void fetch_part(Workspace & w, const Routed & a, int part, con
     for (int at = threadIdx.x % THREADS * 16; at < bytes; at += THREADS * 16) start_copy(w.tile + (part * bytes + at) / 4, from + at);
 }
 
-__device__ inline void fetch_codebooks(Workspace & w, const Routed & a) {
-    if (a.weights.type == TYPE_IQ3_XXS) w.codebooks.iq3[threadIdx.x] = a.codebooks.iq3[threadIdx.x];
+// Threads index a grid each in its own way, which only shared memory does fast.
+template <typename Format>
+__device__ inline void fetch_codebook(Workspace & w, const Routed & a) {
+    for (int i = threadIdx.x; i < Format::GRID; i += ROUTED_THREADS) w.codebook.grid[i] = a.codebook.grid[i];
+    if (Format::GRID && threadIdx.x == 0) w.codebook.levels[0] = a.codebook.levels[0];
 }
 
 // Every 32 inputs share a scale. `shares`, if given, has a factor for each `width` of them.
@@ -45,7 +50,7 @@ __device__ inline void round_inputs(Workspace & w, const float * input, int colu
 
 // A thread keeps its 64 inputs for all its rows. Columns past the width go on in the tile's next part.
 template <typename Format>
-__device__ inline void multiply_as(Workspace & w, const Routed & a, int rows, int columns) {
+__device__ inline void multiply_rows(Workspace & w, const Routed & a, int rows, int columns) {
     const int stripes = (columns + STRIPE - 1) / STRIPE, warp = threadIdx.x / WARP, stripe = warp % stripes, step = ROUTED_WARPS / stripes;
     if (warp >= step * stripes) return;
     const int wanted = stripe * WARP + threadIdx.x % WARP, quarter = wanted % 4, block = min(wanted / 4, columns / 256 - 1);
@@ -58,25 +63,18 @@ __device__ inline void multiply_as(Workspace & w, const Routed & a, int rows, in
         x.scales[i] = wanted < columns / 64 ? w.scales[run / 2] : 0;
     }
     const int blocks = a.width / 256, first = block / blocks * a.tile_rows * blocks + block % blocks;
-    // Threads index IQ3's book each in its own way, which only shared memory does fast.
-    const Codebooks & books = Format::BYTES == IQ3XXS::BYTES ? w.codebooks : a.codebooks;
+    const Codebook & book = Format::GRID ? w.codebook : a.codebook;
 #pragma unroll 1
     for (int row = warp / stripes; row < rows; row += step) {
-        const float sum = lane_sum(Format::product({w.tile, (first + row * blocks) * Format::BYTES, quarter}, x, books));
+        const float sum = lane_sum(Format::product({w.tile, (first + row * blocks) * Format::BYTES, quarter}, x, book));
         if (threadIdx.x % WARP == 0) w.sums[stripe][row] = sum;
     }
 }
 
+template <typename Format>
 __device__ inline void multiply(Workspace & w, const Routed & a, int rows, int columns) {
     finish_copies();
-    switch (a.weights.type) {
-        case TYPE_Q3_K: multiply_as<Q3K>(w, a, rows, columns); break;
-        case TYPE_Q4_K: multiply_as<Q4K<false>>(w, a, rows, columns); break;
-        case TYPE_Q5_K: multiply_as<Q4K<true>>(w, a, rows, columns); break;
-        case TYPE_Q6_K: multiply_as<Q6K>(w, a, rows, columns); break;
-        case TYPE_IQ3_XXS: multiply_as<IQ3XXS>(w, a, rows, columns); break;
-        case TYPE_IQ4_XS: multiply_as<IQ4XS>(w, a, rows, columns); break;
-    }
+    multiply_rows<Format>(w, a, rows, columns);
     __syncthreads();
 }
 
@@ -87,29 +85,39 @@ __device__ inline float row_sum(const Workspace & w, int row, int columns) {
 }
 
 // Block x is one expert of one token, and y a tile. Tokens that share an expert so read it at about the same time, from L2.
-KERNEL(ROUTED_THREADS, 4) routed_up(const __grid_constant__ Routed a) {
+template <typename Format>
+__device__ inline void first_half(const Routed & a) {
     __shared__ Workspace w;
     const int token = blockIdx.x / a.used, part = threadIdx.x / (ROUTED_THREADS / 2);
-    fetch_codebooks(w, a);
+    fetch_codebook<Format>(w, a);
     wait_for_inputs();
     fetch_part<ROUTED_THREADS / 2>(w, a, part, part ? a.weights.data : a.gates, a.chosen[token * a.chosen_stride + blockIdx.x % a.used]);
     round_inputs(w, a.input + token * a.width, a.width, nullptr, a.width);
-    multiply(w, a, 2 * a.tile_rows, a.width);
+    multiply<Format>(w, a, 2 * a.tile_rows, a.width);
     if (const int row = threadIdx.x; row < a.tile_rows) {
         a.output[blockIdx.x * a.rows + blockIdx.y * a.tile_rows + row] = silu(row_sum(w, row, a.width)) * row_sum(w, a.tile_rows + row, a.width);
     }
 }
 
-// Block x is a token. It must follow `routed_up`, which has waited for the router, so that the copy can start at once.
-KERNEL(ROUTED_THREADS, 4) routed_down(const __grid_constant__ Routed a) {
+// Block x is a token. It must follow the first half, which has waited for the router, so that the copy can start at once.
+template <typename Format>
+__device__ inline void second_half(const Routed & a) {
     __shared__ Workspace w;
     const int token = blockIdx.x, columns = a.used * a.width;
     for (int part = threadIdx.x / WARP; part < a.used; part += ROUTED_WARPS) {
         fetch_part<WARP>(w, a, part, a.weights.data, __ldcg(a.chosen + token * a.chosen_stride + part));
     }
-    fetch_codebooks(w, a);
+    fetch_codebook<Format>(w, a);
     wait_for_inputs();
     round_inputs(w, a.input + token * columns, columns, a.shares + token * a.used, a.width);
-    multiply(w, a, a.tile_rows, columns);
+    multiply<Format>(w, a, a.tile_rows, columns);
     if (const int row = threadIdx.x; row < a.tile_rows) a.output[token * a.rows + blockIdx.y * a.tile_rows + row] = row_sum(w, row, columns);
+}
+
+KERNEL(ROUTED_THREADS, 4) routed_up(const __grid_constant__ Routed a) {
+    first_half<FORMAT>(a);
+}
+
+KERNEL(ROUTED_THREADS, 4) routed_down(const __grid_constant__ Routed a) {
+    second_half<FORMAT>(a);
 }

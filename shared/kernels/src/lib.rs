@@ -5,6 +5,7 @@
 //! self-check meets that failure first, and notes it in the [`Forms`].
 
 mod delta_net;
+mod formats;
 mod forms;
 mod indexer;
 mod module;

@@ -27,15 +27,13 @@ pub(crate) static PRODUCTS: Module =
     Module::new(source!("arguments.h", "instructions.cu", "prelude.cu", "products.cu", "streams.cu", "shortlist.cu"));
 pub(crate) static INDEXER: Module =
     Module::new(source!("arguments.h", "instructions.cu", "prelude.cu", "rope.cu", "indexer.cu"));
-pub(crate) static ROUTED: Module =
-    Module::new(source!("arguments.h", "instructions.cu", "prelude.cu", "formats.cu", "routed.cu"));
 pub(crate) static TOWER: Module =
     Module::new(source!("arguments.h", "instructions.cu", "prelude.cu", "attention.cu", "elements.cu"));
 
-/// Starts to compile kernels on other threads. The self-check meanwhile compiles attention's, which follow the model.
+/// Starts to compile kernels on other threads. The self-check meanwhile compiles attention's and the experts', which follow the model.
 pub fn compile_ahead(backend: Backend) {
     if forms::why_all_plain(backend).is_none() {
-        for module in [&DELTA_NET, &PRODUCTS, &ROUTED, &INDEXER, &TOWER] {
+        for module in [&DELTA_NET, &PRODUCTS, &INDEXER, &TOWER] {
             std::thread::spawn(|| module.code().is_ok());
         }
     }

@@ -1,37 +1,19 @@
 //! The experts that a router has chosen for a few tokens, in two launches.
 
 use std::ptr::{null, null_mut};
-use std::sync::LazyLock;
+use std::sync::Arc;
 
 use sublet_ggml::{Node, Stored, Tensor, Type};
 
-use crate::arguments::{Codebooks, MOST_COLUMNS, MOST_TILE_ROWS, ROUTED_THREADS, Routed, TILE_BYTES};
-use crate::module::{Launch, ROUTED, at, expect};
+use crate::arguments::{MOST_COLUMNS, MOST_TILE_ROWS, ROUTED_THREADS, Routed, TILE_BYTES};
+use crate::formats::{self, BLOCK};
+use crate::module::{Launch, Module, at, expect, source};
 use crate::products::matrix;
 
 /// Each token's experts are multiplied apart. Beyond this, enough tokens share one for ggml's way to pay.
 const MOST_TOKENS: usize = 48;
 
-const FORMATS: [Type; 6] = [Type::Q3_K, Type::Q4_K, Type::Q5_K, Type::Q6_K, Type::IQ3_XXS, Type::IQ4_XS];
-
-/// ggml exports no codebook, so they are read from blocks that hold each code, with a scale of one.
-static CODEBOOKS: LazyLock<Codebooks> = LazyLock::new(|| {
-    let first_values = |kind: Type, scale: u16, codes: [u8; 4]| {
-        let (mut block, mut values) = (vec![0; kind.bytes(kind.block())], vec![0.0; kind.block()]);
-        block[..2].copy_from_slice(&scale.to_le_bytes());
-        block[2..6].copy_from_slice(&codes);
-        kind.decode(&block, &mut values);
-        u32::from_le_bytes(std::array::from_fn(|index| (values[index] as i8).cast_unsigned()))
-    };
-    // As halves. IQ3_XXS takes a quarter of its scale where the rest of the block is zero.
-    let (one, four) = (0x3c00, 0x4400);
-    Codebooks {
-        iq3: std::array::from_fn(|code| first_values(Type::IQ3_XXS, four, [code as u8, 0, 0, 0])),
-        iq4: std::array::from_fn(|word| {
-            first_values(Type::IQ4_NL, one, [0, 1, 2, 3].map(|code| 4 * word as u8 + code))
-        }),
-    }
-});
+static SOURCE: &str = source!("arguments.h", "instructions.cu", "prelude.cu", "formats.cu", "routed.cu");
 
 /// The same rows of every expert in a stack. Some files have an expert's gate and up matrices as one.
 #[derive(Clone, Copy)]
@@ -47,13 +29,18 @@ pub struct ExpertRows<'a> {
 impl ExpertRows<'_> {
     /// The rows of a tile that holds `parts` of these. Rows have an even size, so eight start on a multiple of 16 bytes.
     fn tile_rows(self, parts: usize) -> Option<usize> {
-        let readable = FORMATS.contains(&self.stack.kind()) && self.stack.backend().is_gpu();
+        let known = formats::codebook(self.stack.kind()).is_some() && self.stack.shape()[0].is_multiple_of(BLOCK);
+        let readable = known && self.stack.backend().is_gpu();
         let fits = |&tile_rows: &usize| {
             let whole_tiles =
                 [self.start, self.rows, self.stack.shape()[1]].iter().all(|rows| rows.is_multiple_of(tile_rows));
             readable && whole_tiles && parts * tile_rows * self.stack.strides()[1] <= TILE_BYTES as usize
         };
         [MOST_TILE_ROWS as usize, 8].into_iter().find(fits)
+    }
+
+    fn module(self) -> Arc<Module> {
+        Module::variant(SOURCE, vec![format!("FORMAT={}", self.stack.kind().to_string().to_uppercase())])
     }
 
     fn argument(self, tile_rows: usize, used: usize, input: Tensor<'_>) -> Routed {
@@ -72,7 +59,7 @@ impl ExpertRows<'_> {
             tile_rows: tile_rows as i32,
             used: used as i32,
             chosen_stride: 0,
-            codebooks: *CODEBOOKS,
+            codebook: *formats::codebook(self.stack.kind()).expect("the format has a kernel"),
         }
     }
 }
@@ -110,6 +97,7 @@ impl<'a> RoutedExperts<'a> {
         let first =
             Routed { gates: gate.argument(up_tile, used, input).weights.data, ..up.argument(up_tile, used, input) };
         let second = down.argument(down_tile, used, input);
+        let (up_module, down_module) = (up.module(), down.module());
         let bound = |node: &Node, argument: Routed| {
             let (input, chosen) = (node.source(0), node.source(1));
             let chosen_stride = (chosen.strides()[1] / size_of::<i32>()) as i32;
@@ -124,7 +112,7 @@ impl<'a> RoutedExperts<'a> {
                 &[inner, used, tokens],
                 &[input, chosen, logits],
                 move |node, stream| {
-                    ROUTED.launch(
+                    up_module.launch(
                         stream,
                         Launch::new(c"routed_up", [used * tokens, inner / up_tile, 1], threads),
                         bound(node, first),
@@ -137,7 +125,7 @@ impl<'a> RoutedExperts<'a> {
                 &[activations, chosen, shares],
                 move |node, stream| {
                     let argument = Routed { shares: at(node.source(2)), ..bound(node, second) };
-                    ROUTED.launch(
+                    down_module.launch(
                         stream,
                         Launch::new(c"routed_down", [tokens, width / down_tile, 1], threads),
                         argument,
@@ -146,18 +134,5 @@ impl<'a> RoutedExperts<'a> {
             );
             sum.schedule()
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_codebooks_have_the_formats_levels() {
-        let levels: [i8; 16] = bytemuck::cast(CODEBOOKS.iq4);
-        assert!(levels.is_sorted() && (levels[0], levels[15]) == (-127, 113));
-        let distinct: std::collections::BTreeSet<_> = CODEBOOKS.iq3.iter().collect();
-        assert!(distinct.len() == 256 && CODEBOOKS.iq3[0] == 0x0404_0404);
     }
 }

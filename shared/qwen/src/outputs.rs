@@ -9,6 +9,7 @@ use crate::programs::{LogitPorts, Ports};
 pub(crate) struct Buffers {
     order: HostBuffer,
     kept: HostBuffer,
+    masses: HostBuffer,
     /// The final states, or one row of logits.
     floats: HostBuffer,
 }
@@ -24,8 +25,8 @@ pub struct Outputs<'a> {
 
 impl Buffers {
     pub fn new(backend: Backend) -> Self {
-        let [order, kept, floats] = [(); 3].map(|()| HostBuffer::new(backend));
-        Self { order, kept, floats }
+        let [order, kept, masses, floats] = [(); 4].map(|()| HostBuffer::new(backend));
+        Self { order, kept, masses, floats }
     }
 
     /// Runs a program whose inputs have been written.
@@ -40,6 +41,7 @@ impl Buffers {
         let wanted = [
             (logits.map(|ports| ports.order), &mut self.order),
             (logits.map(|ports| ports.kept), &mut self.kept),
+            (logits.and_then(|ports| ports.masses), &mut self.masses),
             (ports.states, &mut self.floats),
         ];
         let reads = wanted.into_iter().filter_map(|(from, into)| Some(Read { from: from?, bytes: None, into }));
@@ -75,6 +77,15 @@ impl Outputs<'_> {
             best.extend(kept.map(|(token, &logit)| (Token(token as i32), logit)));
         }
         floor
+    }
+
+    /// The logarithm of the sum of one output's exponentials.
+    pub fn log_total(&self, output: usize) -> Option<f64> {
+        let blocks = self.program.node(self.logits?.masses?).shape()[1];
+        let masses = &self.buffers.masses.values::<[f32; 2]>()[output * blocks..][..blocks];
+        let top = masses.iter().map(|&[maximum, _]| maximum).fold(f32::MIN, f32::max);
+        let total: f64 = masses.iter().map(|&[maximum, sum]| f64::from((maximum - top).exp() * sum)).sum();
+        Some(f64::from(top) + total.ln())
     }
 
     /// The likeliest token of one output.

@@ -72,6 +72,8 @@ pub(crate) struct LogitPorts {
     pub all: Handle,
     pub order: Handle,
     pub kept: Handle,
+    /// A draft needs none.
+    pub masses: Option<Handle>,
 }
 
 impl Settings {
@@ -175,7 +177,8 @@ impl Model {
         let logits = read.map(|hidden| {
             let logits = ops.linear(output, ops.final_state(exit, hidden));
             let shortlist = ops.shortlist(logits, output.weights.backend().is_gpu());
-            LogitPorts { all: logits.output(), order: shortlist.order.output(), kept: shortlist.kept.output() }
+            let masses = (!shape.is_draft).then(|| shortlist.masses.output());
+            LogitPorts { all: logits.output(), order: shortlist.order.output(), kept: shortlist.kept.output(), masses }
         });
         let states = (shape.output == Output::Embeddings).then(|| ops.final_state(exit, hidden).output());
         let ports = Ports { embeddings: embeddings.handle(), feeds: ops.finish(), states, logits };

@@ -3,6 +3,7 @@
 //! The chain starts with stages that change each logit on its own: biases and penalties. Then, usually, a stage keeps
 //! only the best few. If those stages raise no logit, and that many stay above the shortlist's floor, no token outside
 //! the shortlist can be among them. Either way the rest of the chain sees the same tokens in the same order.
+//! `min_p` keeps those near the best, and `top_p` a share of the whole row's weight, which the device has summed.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
@@ -11,6 +12,7 @@ use sublet_domain::{Error, SamplerKind, Sampling, Token, TokenCount};
 use sublet_llama::{Candidate, Stage, Vocabulary};
 
 use super::logits::{self, Logits};
+use super::nucleus::{Nucleus, weight};
 
 /// The lowest temperature that is not zero, and the highest logit. Their quotient is still a number.
 const COLDEST: f32 = 1e-6;
@@ -20,6 +22,8 @@ const MOST_BREAKERS: usize = 64;
 const MOST_SAMPLERS: usize = 32;
 /// The infill sampler compares each candidate with each.
 const MOST_FOR_INFILL: i32 = 128;
+/// The device's sum of a row's weights is off by less than this share.
+const SUM_ERROR: f64 = 1e-5;
 
 /// Says which tokens may be chosen.
 pub(super) trait Filter {
@@ -29,6 +33,33 @@ pub(super) trait Filter {
     fn contenders(&mut self) -> Option<Vec<Token>> {
         None
     }
+
+    fn allows_all(&self) -> bool {
+        false
+    }
+}
+
+pub(super) struct Everything;
+
+impl Filter for Everything {
+    fn allows(&mut self, _: Token) -> bool {
+        true
+    }
+
+    fn allows_all(&self) -> bool {
+        true
+    }
+}
+
+/// Which tokens can matter to the stages that compare them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Keep {
+    All,
+    Best(usize),
+    /// Cutting it out takes the place of the first stage.
+    Nucleus(Nucleus),
+    /// Those whose logits are within this distance of the best.
+    Near(f32),
 }
 
 impl<F: FnMut(Token) -> bool> Filter for F {
@@ -43,8 +74,9 @@ pub(super) struct Chooser {
     lead: Vec<Stage>,
     /// Whether biases and `lead` raise no logit.
     only_lowers: bool,
-    /// How many of the best tokens can matter to `rest`, if not all.
-    keep: Option<usize>,
+    /// The most tokens whose logits they change.
+    most_changed: usize,
+    keep: Keep,
     rest: Vec<Stage>,
     /// How many tokens the penalties look back.
     memory: usize,
@@ -84,11 +116,18 @@ impl Chooser {
             SamplerKind::Dry => settings.dry_multiplier >= 0.0,
             _ => settings.repeat_penalty >= 1.0 && settings.presence_penalty.min(settings.frequency_penalty) >= 0.0,
         };
+        let reach = |kind: &SamplerKind| match kind {
+            SamplerKind::Dry => settings.dry_penalty_last_n as usize,
+            _ => settings.repeat_last_n as usize,
+        };
+        let keep = which_matter(rest, settings, size);
+        let rest = &rest[usize::from(matches!(keep, Keep::Nucleus(_)))..];
         Ok(Self {
+            most_changed: biases.len() + lead.iter().map(reach).sum::<usize>(),
             only_lowers: biases.values().all(|&bias| bias <= 0.0) && lead.iter().all(lowers),
             biases,
             lead: lead.iter().map(stage).collect::<Result<_, _>>().map_err(failed)?,
-            keep: how_many_matter(rest, settings).map(|keep| keep.min(size)),
+            keep,
             rest: rest.iter().map(stage).chain([draw]).collect::<Result<_, _>>().map_err(failed)?,
             memory: settings.repeat_last_n.max(settings.dry_penalty_last_n) as usize,
             candidates: Vec::new(),
@@ -111,7 +150,8 @@ impl Chooser {
         if self.candidates.is_empty() {
             return Err(Error::Invalid("the grammar and the logit biases leave no token to choose".into()));
         }
-        let drawn = Stage::apply(&mut self.rest, &mut self.candidates, self.keep.is_some());
+        let drawn =
+            Stage::apply(&mut self.rest, &mut self.candidates, matches!(self.keep, Keep::Best(_) | Keep::Nucleus(_)));
         let drawn = drawn.map(|place| self.candidates[place]).filter(|candidate| !candidate.probability.is_nan());
         let drawn = drawn.ok_or_else(|| Error::Invalid("the sampling settings leave no token to choose".into()))?;
         Ok(drawn.token)
@@ -130,11 +170,13 @@ impl Chooser {
     }
 
     fn gather_from_shortlist(&mut self, logits: &mut dyn Logits, allowed: &mut dyn Filter) -> Result<bool, Error> {
-        let Some(keep) = self.keep.filter(|_| self.only_lowers) else { return Ok(false) };
-        let shortlist = logits.shortlist();
-        if shortlist.candidates.len() < keep {
+        let is_nucleus = matches!(self.keep, Keep::Nucleus(_));
+        // What a filter takes from the weight outside the shortlist cannot be known.
+        if !self.only_lowers || self.keep == Keep::All || is_nucleus && !allowed.allows_all() {
             return Ok(false);
         }
+        let log_total = is_nucleus.then(|| logits.log_total()).flatten();
+        let shortlist = logits.shortlist();
         logits::check(shortlist.candidates.iter().map(|&(_, logit)| logit))?;
         self.candidates.clear();
         self.candidates.extend(shortlist.candidates.iter().map(|&(token, logit)| Candidate {
@@ -145,8 +187,29 @@ impl Chooser {
         Stage::apply(&mut self.lead, &mut self.candidates, false);
         // A token at the floor may tie with one outside the shortlist.
         let sure = self.candidates.iter().filter(|candidate| candidate.logit > shortlist.floor);
-        self.candidates = best(sure.map(bounded), keep, allowed);
-        Ok(self.candidates.len() == keep)
+        let count = if let Keep::Best(count) = self.keep { count } else { self.candidates.len() };
+        let mut ranked = best(sure.map(bounded), count, allowed);
+        let Some(top) = ranked.first().map(|best| best.logit) else { return Ok(false) };
+        let size = match self.keep {
+            Keep::Nucleus(nucleus) => log_total.and_then(|log_total| {
+                let all = (log_total - f64::from(top)).exp();
+                let unlisted = all - shortlist.candidates.iter().map(|&(_, logit)| weight(logit, top)).sum::<f64>();
+                let least_unlisted = (unlisted - self.most_changed as f64 * weight(shortlist.floor, top)).max(0.0);
+                let listed: f64 = self.candidates.iter().map(|candidate| weight(bounded(candidate).logit, top)).sum();
+                let totals = [least_unlisted - SUM_ERROR * all, unlisted + SUM_ERROR * all];
+                let [fewest, most] = totals.map(|unlisted| nucleus.size(&ranked, listed + unlisted));
+                fewest.filter(|_| fewest == most)
+            }),
+            Keep::Near(distance) => {
+                // Its stage leaves them in the order in which they come, and the draw follows that.
+                ranked.sort_unstable_by_key(|candidate| candidate.token);
+                (top - distance > shortlist.floor).then_some(ranked.len())
+            }
+            _ => (ranked.len() == count).then_some(count),
+        };
+        ranked.truncate(size.unwrap_or(0));
+        self.candidates = ranked;
+        Ok(size.is_some())
     }
 
     fn gather_from_row(&mut self, row: &[f32], allowed: &mut dyn Filter) -> Result<(), Error> {
@@ -171,17 +234,24 @@ impl Chooser {
             }
         }
         Stage::apply(&mut self.lead, &mut self.candidates, false);
-        match self.keep {
-            Some(keep) => {
-                let best = best(self.candidates.iter().map(bounded), keep, allowed);
-                self.candidates.clear();
-                self.candidates.extend(best);
-            }
-            None => self.candidates.retain_mut(|candidate| {
+        if !matches!(self.keep, Keep::Best(_)) {
+            self.candidates.retain_mut(|candidate| {
                 *candidate = bounded(candidate);
                 candidate.logit > f32::NEG_INFINITY && allowed.allows(candidate.token)
-            }),
+            });
         }
+        let kept = match self.keep {
+            Keep::Best(count) => best(self.candidates.iter().map(bounded), count, allowed),
+            Keep::Nucleus(nucleus) => {
+                let (total, most) = nucleus.survey(&self.candidates);
+                let mut ranked = best(self.candidates.iter().copied(), most, &mut Everything);
+                ranked.truncate(nucleus.size(&ranked, total).unwrap_or(most));
+                ranked
+            }
+            Keep::All | Keep::Near(_) => return Ok(()),
+        };
+        self.candidates.clear();
+        self.candidates.extend(kept);
         Ok(())
     }
 }
@@ -241,13 +311,19 @@ fn has_effect(kind: SamplerKind, with: &Sampling) -> bool {
     }
 }
 
-fn how_many_matter(stages: &[SamplerKind], with: &Sampling) -> Option<usize> {
+fn which_matter(stages: &[SamplerKind], with: &Sampling, size: usize) -> Keep {
     use SamplerKind::{MinP, Temperature, TopK, TopNSigma, TopP};
     let decisive = stages.iter().find(|kind| !matches!(kind, TopNSigma | TopK | TopP | MinP));
     if decisive == Some(&Temperature) && with.temperature <= 0.0 && with.dynatemp_range <= 0.0 {
-        return Some(1);
+        return Keep::Best(1);
     }
-    (stages.first() == Some(&TopK)).then_some(with.top_k as usize)
+    match stages.first() {
+        Some(TopK) => Keep::Best(size.min(with.top_k as usize)),
+        Some(TopP) => Keep::Nucleus(Nucleus { share: with.top_p, least: with.min_keep.max(1) as usize }),
+        // With a little to spare for rounding.
+        Some(MinP) if with.min_keep <= 1 && with.min_p < 1.0 => Keep::Near(0.01 - with.min_p.ln()),
+        _ => Keep::All,
+    }
 }
 
 /// The settings within the ranges that llama.cpp's stages can bear.

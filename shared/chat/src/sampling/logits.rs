@@ -7,6 +7,11 @@ pub trait Logits {
     /// The best of them. It decides a token only if more than `top_k` stay above the floor after the penalties.
     fn shortlist(&mut self) -> Shortlist<'_>;
 
+    /// The logarithm of the sum of their exponentials, to a millionth or so, if the device has found it.
+    fn log_total(&mut self) -> Option<f64> {
+        None
+    }
+
     /// All of them, by token. This may copy the row from the device.
     fn all(&mut self) -> &[f32];
 }

@@ -4,13 +4,14 @@ mod chooser;
 mod defaults;
 mod guide;
 mod logits;
+mod nucleus;
 mod scores;
 mod spelling;
 
 use sublet_domain::{BiasTarget, Error, Sampling, Token, TokenCount};
 use sublet_llama::Vocabulary;
 
-use self::chooser::{Chooser, Filter};
+use self::chooser::{Chooser, Everything, Filter};
 pub use self::defaults::model_defaults;
 pub(crate) use self::guide::{Calls, Form, Guide, Phase, Thinking};
 pub use self::guide::{Channel, Reading};
@@ -67,7 +68,7 @@ impl Sampler {
         };
         let (logprob, alternatives) = match self.report {
             None => (0.0, Vec::new()),
-            Some(Report::Model(count)) => scores::of_model(logits.all(), token, count)?,
+            Some(Report::Model(count)) => scores::of_model(logits, token, count)?,
             Some(Report::Samplers(count)) => scores::of_samplers(self.chooser.survivors(), token, count),
         };
         self.chooser.accept(token);
@@ -76,7 +77,7 @@ impl Sampler {
 
     fn choose(&mut self, logits: &mut dyn Logits) -> Result<Token, Error> {
         // The model mostly obeys the grammar by itself, and then one token is checked in place of all.
-        let first = self.chooser.choose(logits, &mut |_| true)?;
+        let first = self.chooser.choose(logits, &mut Everything)?;
         if self.guide.allows(first) {
             return Ok(first);
         }

@@ -216,8 +216,11 @@ impl Model {
             }
             Subject::Shortlist => {
                 // Equal maxima may be ranked either way.
-                let logits = random.distinct(&[sizes.vocabulary, 8])?;
-                trial.run(&SHORT_PASSES, [logits], |ops, [logits]| ops.shortlist(logits, true).kept)
+                let (distinct, usual) =
+                    (random.distinct(&[sizes.vocabulary, 8])?, random.floats(&[sizes.vocabulary, 8])?);
+                let ranked = trial.run(&SHORT_PASSES, [distinct], |ops, [logits]| ops.shortlist(logits, true).kept)?;
+                let summed = trial.run(&SHORT_PASSES, [usual], |ops, [logits]| ops.shortlist(logits, true).masses)?;
+                Ok([ranked, summed].concat())
             }
         }
     }

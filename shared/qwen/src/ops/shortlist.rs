@@ -16,6 +16,8 @@ pub(crate) struct Shortlist<'g> {
     pub order: Tensor<'g>,
     /// `[block size, kept blocks, outputs]`: the logits of the first of them.
     pub kept: Tensor<'g>,
+    /// `[2, blocks, outputs]`: each block's maximum, and the sum of its logits' exponentials over the maximum's.
+    pub masses: Tensor<'g>,
 }
 
 impl<'g> Ops<'g> {
@@ -26,12 +28,17 @@ impl<'g> Ops<'g> {
         let blocks = vocabulary.div_ceil(size);
         let padded = logits.pad(blocks * size - vocabulary);
         let by_block = padded.reshape(&[size, blocks, outputs]);
-        let order = match on_gpu && self.setting.forms.has_kernel(NAME) {
-            true => sublet_kernels::rank_blocks(by_block),
-            false => padded.block_maxima(size).ranking(),
+        let (order, masses) = if on_gpu && self.setting.forms.has_kernel(NAME) {
+            sublet_kernels::rank_blocks(by_block, vocabulary)
+        } else {
+            let maxima = padded.block_maxima(size);
+            let by_row = maxima.reshape(&[1, blocks, outputs]);
+            let weights = (by_block - by_row).exp().reshape(&padded.shape()).narrow(0, 0, vocabulary).contiguous();
+            let sums = weights.pad(blocks * size - vocabulary).reshape(&by_block.shape()).sum_rows();
+            (maxima.ranking(), by_row.concat(sums, 0))
         };
         // The zeros that fill the last block may lift it among the best, so it must not count as one.
         let count = blocks.min(self.shape.shortlist.max(1) + usize::from(blocks * size > vocabulary));
-        Shortlist { order, kept: by_block.rows(order.narrow(0, 0, count)) }
+        Shortlist { order, masses, kept: by_block.rows(order.narrow(0, 0, count)) }
     }
 }

@@ -47,6 +47,10 @@ impl Logits for Output<'_, '_> {
         Shortlist { candidates: &self.best, floor }
     }
 
+    fn log_total(&mut self) -> Option<f64> {
+        if let Outputs::Own(outputs) = self.outputs { outputs.log_total(self.index) } else { None }
+    }
+
     fn all(&mut self) -> &[f32] {
         let logits = match self.outputs {
             Outputs::Own(outputs) => outputs.logits(self.index),

@@ -6,7 +6,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use super::*;
-use crate::sampling::Shortlist;
+use crate::sampling::{Shortlist, scores};
 
 const SIZE: usize = 300;
 const CONTEXT: TokenCount = TokenCount(4096);
@@ -35,6 +35,10 @@ impl Logits for Row {
         Shortlist { candidates: &self.best, floor: self.floor }
     }
 
+    fn log_total(&mut self) -> Option<f64> {
+        Some(self.logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() + 2e-6)
+    }
+
     fn all(&mut self) -> &[f32] {
         self.copied = true;
         &self.logits
@@ -47,6 +51,11 @@ fn chooser(settings: &Sampling, biases: &[(Token, f32)]) -> Chooser {
 
 fn random_row(random: &mut StdRng, steps: u32) -> Vec<f32> {
     (0..SIZE).map(|_| random.random_range(0..steps) as f32 / steps as f32 * 12.0 - 4.0).collect()
+}
+
+/// As a trained model's: the best few tokens have most of the weight.
+fn peaked_row(random: &mut StdRng) -> Vec<f32> {
+    (0..SIZE).map(|_| -2.5 * random.random_range(1e-4..1_f32).ln()).collect()
 }
 
 fn one_of<T: Clone + std::fmt::Debug + 'static>(values: &[T]) -> impl Strategy<Value = T> + use<T> {
@@ -112,6 +121,26 @@ proptest! {
     }
 
     #[test]
+    fn so_it_does_with_no_top_k_and_a_peaked_row(
+        settings in settings(), listed in 1..100_usize, min_keep in one_of(&[0, 0, 3]), banned in 0..SIZE as i32,
+    ) {
+        let (settings, bans) = (Sampling { top_k: 0, min_keep, ..settings }, [(Token(banned), f32::NEG_INFINITY)]);
+        let (mut short, mut whole) = (chooser(&settings, &bans), chooser(&settings, &bans));
+        let logits = peaked_row(&mut StdRng::seed_from_u64(settings.seed as u64));
+        for _ in 0..20 {
+            let token = short.choose(&mut Row::new(&logits, listed), &mut Everything).unwrap();
+            prop_assert_eq!(token, whole.choose(&mut Row::new(&logits, 0), &mut Everything).unwrap());
+            prop_assert_eq!(short.survivors(), whole.survivors());
+            let [(own, others), (wanted, wanted_others)] =
+                [listed, 0].map(|listed| scores::of_model(&mut Row::new(&logits, listed), token, 5).unwrap());
+            let agree = |((token, one), (other, wanted)): (&(Token, f32), &(Token, f32))| token == other && (one - wanted).abs() < 1e-5;
+            prop_assert!((own - wanted).abs() < 1e-5 && others.len() == 5 && others.iter().zip(&wanted_others).all(agree));
+            short.accept(token);
+            whole.accept(token);
+        }
+    }
+
+    #[test]
     fn the_split_chain_chooses_as_the_unsplit_one_does(settings in settings()) {
         // Without `top_k` first, the order of the candidates is llama.cpp's own business.
         let seed = settings.seed as u32;
@@ -145,6 +174,50 @@ fn the_usual_settings_never_copy_the_row() {
             assert!(!row.copied);
         }
     }
+}
+
+#[test]
+fn top_p_or_min_p_alone_and_logprobs_seldom_copy_the_row() {
+    let mut random = StdRng::seed_from_u64(1);
+    for (top_p, min_p, presence_penalty) in [(0.95, 0.0, 0.0), (0.8, 0.0, 1.5), (1.0, 0.05, 0.0)] {
+        let settings = Sampling { seed: 1, top_k: 0, top_p, min_p, presence_penalty, ..Sampling::default() };
+        let mut chooser = chooser(&settings, &[(Token(7), f32::NEG_INFINITY)]);
+        let copies = (0..100).filter(|_| {
+            let mut row = Row::new(&peaked_row(&mut random), 80);
+            let token = chooser.choose(&mut row, &mut Everything).unwrap();
+            chooser.accept(token);
+            scores::of_model(&mut row, token, 5).unwrap();
+            row.copied
+        });
+        assert!(copies.count() <= 20, "{settings:?}");
+    }
+}
+
+#[test]
+fn tokens_from_a_shortlist_have_the_models_distribution() {
+    const DRAWS: usize = 20_000;
+    let logits = peaked_row(&mut StdRng::seed_from_u64(3))
+        .into_iter()
+        .map(|logit| logit.min(9.0 + logit / 9.0))
+        .collect::<Vec<_>>();
+    let mut ranked: Vec<_> = logits.iter().map(|&logit| f64::from(logit).exp()).enumerate().collect();
+    ranked.sort_by(|one, other| other.1.total_cmp(&one.1));
+    let (total, mut mass) = (ranked.iter().map(|(_, weight)| weight).sum::<f64>(), 0.0);
+    ranked.retain(|(_, weight)| {
+        mass < 0.95 * total && {
+            mass += weight;
+            true
+        }
+    });
+    let settings = Sampling { seed: 1, top_k: 0, top_p: 0.95, min_p: 0.0, temperature: 1.0, ..Sampling::default() };
+    let (mut chooser, mut row, mut counts) = (chooser(&settings, &[]), Row::new(&logits, 80), [0; SIZE]);
+    (0..DRAWS).for_each(|_| counts[chooser.choose(&mut row, &mut Everything).unwrap().0 as usize] += 1);
+    assert!(!row.copied && ranked.len() > 10 && ranked.iter().map(|&(token, _)| counts[token]).sum::<usize>() == DRAWS);
+    let misfit = |&(token, weight): &(usize, f64)| {
+        (counts[token] as f64 - DRAWS as f64 * weight / mass).powi(2) * mass / weight / DRAWS as f64
+    };
+    let (chi_squared, freedom) = (ranked.iter().map(misfit).sum::<f64>(), ranked.len() as f64 - 1.0);
+    assert!(chi_squared < freedom + 4.0 * (2.0 * freedom).sqrt(), "{chi_squared} with {freedom} degrees of freedom");
 }
 
 #[test]
