@@ -178,11 +178,12 @@ def server_flags_of_llama_cpp():
             yield from re.findall(r'"(-[^"]+)"', names[1])
 
 
-def test_every_flag_of_llama_server_is_known_by_name():
+def test_every_flag_of_llama_server_is_known_by_name(tmp_path):
     flags = set(server_flags_of_llama_cpp())
     assert len(flags) > 350
-    # No model is given, so each ends at once.
-    assert {flag for flag in flags if re.search("unknown flag|unexpected argument", run_sublet(flag).stderr)} == set()
+    # No model is given or downloaded, so each ends at once.
+    errors = {flag: run_sublet(flag, env={"LLAMA_CACHE": str(tmp_path)}).stderr for flag in flags}
+    assert {flag for flag in flags if re.search("unknown flag|unexpected argument", errors[flag])} == set()
 
 
 def test_help_is_grouped_and_keeps_keys_to_itself_and_the_docs_list_every_flag():

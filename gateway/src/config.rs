@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use sublet_sockets::Sockets;
 use tokio::sync::watch;
 
+use crate::Switchboard;
+
 /// What the launcher knows of the services. The default stands for having no launcher.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Supervision {
@@ -59,6 +61,8 @@ pub struct Config {
     pub drain: Duration,
     /// Whether, and how, the models are stopped while nobody uses them.
     pub sleep: Option<Sleep>,
+    /// With several models, the way to them. The settings of a single model then count for nothing here.
+    pub switchboard: Option<Switchboard>,
 }
 
 /// The gateway's way to have an idle decoder and encoder stopped.

@@ -13,6 +13,7 @@ mod net;
 mod origins;
 mod pdf;
 mod pictures;
+mod switchboard;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,6 +26,7 @@ use crate::backend::Backend;
 pub use crate::config::{Config, GrpcPort, Sleep, Supervision, TlsFiles};
 pub use crate::error::Error;
 use crate::net::{Ports, Routes};
+pub use crate::switchboard::{Listing, Order, Presence, Purpose, Reply, Served, Switchboard};
 
 /// The time for replies that were cut off to tell their clients so.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -32,7 +34,7 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 /// Serves both ports until `shutdown`, and then lets the replies under way finish for up to [`Config::drain`].
 pub async fn serve(config: Config, shutdown: CancellationToken) -> Result<(), Error> {
     let ports = Ports::bind(&config).await?;
-    let cut_off = CancellationToken::new();
+    let cut_off = config.switchboard.as_ref().map(|it| it.cut_off.clone()).unwrap_or_default();
     let backend = Arc::new(Backend::new(config, cut_off.clone())?);
     let pool = memory::Pool::new();
     let bodies = http::Budget::new(pool.clone(), backend.config.timeout);
@@ -43,10 +45,7 @@ pub async fn serve(config: Config, shutdown: CancellationToken) -> Result<(), Er
     ports.announce(&backend.config);
 
     let _trimming = AbortOnDropHandle::new(tokio::spawn(pool.give_back()));
-    let _sleep = backend.config.sleep.clone().map(|sleep| {
-        let backend = Arc::clone(&backend);
-        AbortOnDropHandle::new(tokio::spawn(async move { backend.sleep_when_idle(&sleep).await }))
-    });
+    let _sleep = backend.tend_sleep();
 
     let connections = TaskTracker::new();
     ports.serve(&routes, &connections, &shutdown).await;

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from gpu import disk, profiling, qwen4
+from gpu import disk, profiling, qwen4, starting
 from gpu.rig import Rig, argument_parser
 from gpu.servers import Json, Server, letters, new_image, text
 from harness.chat import picture_part
@@ -26,7 +26,7 @@ PEER = "-ngl 99 --fit off -bs"
 DEPTHS = 32768, 131072, 245760
 # Each part with its model.
 PARTS = {"dense": "dense", "short": "qwen", "long": "qwen", "four": "qwen", "gemma": "gemma", "profile": "qwen"}
-PARTS |= {"qwen4": "qwen4", "million": "qwen4", "disk": "qwen"}
+PARTS |= {"qwen4": "qwen4", "million": "qwen4", "disk": "qwen", "start": "qwen"}
 Figures = dict[str, float]
 
 
@@ -77,6 +77,9 @@ class Benchmark:
                 self.rig.attempt(f"{title}: {name}, {work.__name__}", partial(turn, name, work))
             figures[name]["peak memory, MiB"] = self.rig.meter.peak_of(server.stop)
             self.rig.say(f"{name}: peak memory, MiB: {figures[name]['peak memory, MiB']}")
+        return self.tabulate(title, figures)
+
+    def tabulate(self, title: str, figures: dict[str, Figures]) -> Figures:
         own, peer = figures["sublet"], figures.get("peer", {})
         lines = [f"{title:38}{'Sublet':>11}{'peer':>11}  ratio"]
         for row in own | peer:
@@ -181,6 +184,21 @@ class Benchmark:
         flags = f"{self.rig.files('gemma', vision=False)} -c {max(self.sized(32768), 4096)} -fa on -np 1 -ub 2048"
         self.compare("Gemma 4", flags, flags, speed)
 
+    def starts(self) -> None:
+        ours, theirs = self.qwen_flags(1)
+        programs = {"sublet": (self.rig.sublet_path, ours)}
+        if self.args.peer:
+            programs["peer"] = self.args.peer.absolute(), f"{theirs} {PEER}"
+        for model in self.rig.writers:
+            self.rig.files(model)
+        figures: dict[str, Figures] = {name: {} for name in programs}
+        for name, (program, flags) in programs.items():
+            starts = starting.Starts(self.rig, name, program, flags, figures[name])
+            self.rig.attempt(f"{name} starts", partial(starts.to_health, self.args.runs))
+            self.rig.attempt(f"{name} switches", partial(starts.switch, self.sized(DEPTHS[1])))
+            self.rig.attempt(f"{name} starts from a cold disk", starts.from_cold_disk)
+        self.tabulate("Starting and switching", figures)
+
     def disk_cache(self) -> Figures:
         figures = disk.measure(self.rig, self.qwen_flags(1)[0], self.sized(DEPTHS[1]), self.args.runs)
         self.table += ["The cache on disk", *(f"  {row:36}{value:11.1f}" for row, value in figures.items())]
@@ -202,7 +220,7 @@ class Benchmark:
         self.rig.write_models(dict.fromkeys(PARTS[part] for part in self.args.parts))
         steps: dict[str, Callable[[], object]] = {"short": self.one_slot, "long": self.one_slot, "four": self.four}
         steps |= {"gemma": self.gemma, "dense": self.dense, "profile": partial(profiling.profile, self.rig)}
-        steps |= {"qwen4": self.qwen4, "million": self.million, "disk": self.disk_cache}
+        steps |= {"qwen4": self.qwen4, "million": self.million, "disk": self.disk_cache, "start": self.starts}
         for step, part in {steps[part]: part for part in self.args.parts}.items():
             self.rig.attempt(part, step)
             self.rig.stop_servers()

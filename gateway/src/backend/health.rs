@@ -12,6 +12,10 @@ use crate::limits;
 impl Backend {
     /// Fails, naming each service that cannot take a request now.
     pub async fn health(&self) -> Result<(), Error> {
+        // With several models a request waits for its own.
+        if self.config.switchboard.is_some() {
+            return Ok(());
+        }
         let complaints: Vec<String> =
             self.services().await.into_iter().filter_map(|(_, complaint)| complaint).collect();
         if complaints.is_empty() { Ok(()) } else { Err(Error::Unavailable(complaints.join("; "))) }

@@ -156,12 +156,12 @@ impl Backend {
 
     /// Asked anew each time: a restarted decoder may have fitted another context.
     pub async fn model(&self) -> Result<ModelInfo, Error> {
-        let ask = async { answer(self.decoder().describe(v1::GetModelRequest {}).await)?.try_into() };
+        let ask = async { answer(self.decoder().describe(v1::GetModelRequest::default()).await)?.try_into() };
         self.without_waking(ask, |last| Ok(last.model.clone())).await
     }
 
     pub async fn status(&self) -> Result<EngineStatus, Error> {
-        let ask = async { answer(self.decoder().status(v1::GetStatusRequest {}).await).map(Into::into) };
+        let ask = async { answer(self.decoder().status(v1::GetStatusRequest::default()).await).map(Into::into) };
         self.without_waking(ask, |last| Ok(last.status.clone())).await
     }
 

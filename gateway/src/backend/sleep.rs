@@ -10,6 +10,7 @@ use sublet_domain::{EngineStatus, Error, ModelInfo};
 use sublet_proto::v1::Activity;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Backend;
 use crate::{Sleep, limits};
@@ -66,8 +67,13 @@ impl Backend {
         self.snapshot().map_or(answer, |snapshot| recall(&snapshot))
     }
 
-    /// Runs for as long as the gateway does.
-    pub async fn sleep_when_idle(&self, Sleep { after, wanted }: &Sleep) {
+    /// Has the services stopped whenever they are idle, if that is wanted, for as long as the result lives.
+    pub fn tend_sleep(self: &Arc<Self>) -> Option<AbortOnDropHandle<()>> {
+        let (backend, sleep) = (Arc::clone(self), self.config.sleep.clone()?);
+        Some(AbortOnDropHandle::new(tokio::spawn(async move { backend.sleep_when_idle(&sleep).await })))
+    }
+
+    async fn sleep_when_idle(&self, Sleep { after, wanted }: &Sleep) {
         loop {
             self.fall_asleep(*after).await;
             tracing::info!("idle for {after:?}: stopping the models until the next request");

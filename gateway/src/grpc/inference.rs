@@ -1,5 +1,6 @@
 //! `sublet.v1.Inference`.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 use futures::stream::{self, BoxStream};
@@ -10,6 +11,7 @@ use sublet_proto::{to_status, v1};
 use tonic::{Request, Response, Status};
 
 use crate::backend::{Backend, Search};
+use crate::switchboard::{Hold, Order, Purpose, Switchboard};
 
 type Answer<T> = Result<Response<T>, Status>;
 type Events = BoxStream<'static, Result<v1::Event, Status>>;
@@ -20,11 +22,58 @@ async fn answer<T: Into<W>, W>(work: impl Future<Output = Result<T, Error>>) -> 
     work.await.map(|value| Response::new(value.into())).map_err(to_status)
 }
 
+/// A request's model, which stays loaded while this lives.
+struct Chosen {
+    backend: Arc<Backend>,
+    _hold: Option<Hold>,
+}
+
+impl Deref for Chosen {
+    type Target = Backend;
+
+    fn deref(&self) -> &Backend {
+        &self.backend
+    }
+}
+
 impl Service {
+    async fn choose(&self, model: &str, purpose: Purpose) -> Result<Chosen, Error> {
+        let Some(switchboard) = &self.0.config.switchboard else {
+            return Ok(Chosen { backend: Arc::clone(&self.0), _hold: None });
+        };
+        let (served, hold) = switchboard.reach(model.into(), purpose, switchboard.autoload).await?;
+        Ok(Chosen { backend: served.backend, _hold: Some(hold) })
+    }
+
+    async fn worker(&self, model: &str) -> Result<Chosen, Error> {
+        self.choose(model, Purpose::Work).await
+    }
+
+    fn switchboard(&self) -> Result<&Switchboard, Error> {
+        self.0.config.switchboard.as_ref().ok_or_else(|| Error::Unsupported("this server has one model".into()))
+    }
+
+    async fn list(&self, reload: bool) -> Result<Vec<v1::ListedModel>, Error> {
+        let Ok(switchboard) = self.switchboard() else {
+            let (name, aliases) =
+                (self.0.name().await?.into(), self.0.config.aliases.iter().skip(1).cloned().collect());
+            let status = if self.0.is_sleeping() { "sleeping" } else { "loaded" }.into();
+            return Ok(vec![v1::ListedModel { name, aliases, status, error: String::new() }]);
+        };
+        let listed = switchboard.list(reload).await?.into_iter().map(|listing| v1::ListedModel {
+            status: listing.status().into(),
+            error: listing.failure().unwrap_or_default().into(),
+            name: listing.name,
+            aliases: listing.aliases,
+        });
+        Ok(listed.collect())
+    }
+
     async fn whole(&self, request: impl TryInto<domain::Request, Error = Error>) -> Result<v1::Reply, Error> {
         let request = request.try_into()?;
         let with_tokens = request.options.logprobs.is_some();
-        let reply = self.0.reply(request).await?.single().await?;
+        let model = self.worker(&request.options.model).await?;
+        let reply = model.reply(request).await?.single().await?;
         Ok(v1::Reply {
             content: reply.content,
             reasoning: reply.reasoning,
@@ -38,9 +87,12 @@ impl Service {
         let mut request = request.try_into()?;
         request.options.stream = true;
         let with_tokens = request.options.logprobs.is_some();
-        let replies = self.0.reply(request).await?;
+        let model = self.worker(&request.options.model).await?;
+        let replies = model.reply(request).await?;
         let accepted = replies.prompt_tokens.into_iter().map(|prompt_tokens| Ok(Event::Accepted { prompt_tokens }));
         let rest = replies.events.map_ok(move |(_, mut event)| {
+            // The closure owns the model, which so stays loaded as long as the reply runs.
+            let _ = &model;
             if let (Event::Delta(delta), false) = (&mut event, with_tokens) {
                 delta.tokens.clear();
             }
@@ -82,42 +134,68 @@ impl Inference for Service {
 
     async fn apply_template(&self, request: Request<v1::ChatRequest>) -> Answer<v1::RenderedPrompt> {
         let request = domain::Request::try_from(request.into_inner());
-        answer(async { self.0.render(self.0.prepare(request?).await?).await }).await
+        answer(async {
+            let request = request?;
+            let model = self.worker(&request.options.model).await?;
+            model.render(model.prepare(request).await?).await
+        })
+        .await
     }
 
     async fn tokenize(&self, request: Request<v1::TokenizeRequest>) -> Answer<v1::TokenizeResponse> {
-        answer(self.0.tokenize(request.into_inner())).await
+        answer(async { self.worker(&request.get_ref().model).await?.tokenize(request.into_inner()).await }).await
     }
 
     async fn detokenize(&self, request: Request<v1::DetokenizeRequest>) -> Answer<v1::DetokenizeResponse> {
-        answer(self.0.detokenize(request.into_inner())).await
+        answer(async { self.worker(&request.get_ref().model).await?.detokenize(request.into_inner()).await }).await
     }
 
     async fn embed(&self, request: Request<v1::EmbedRequest>) -> Answer<v1::Embedding> {
-        let request = domain::Request::try_from(request.into_inner());
-        answer(async { self.0.embed(self.0.prepare(request?).await?).await }).await
+        answer(async {
+            let model = self.worker(&request.get_ref().model).await?;
+            model.embed(model.prepare(domain::Request::try_from(request.into_inner())?).await?).await
+        })
+        .await
     }
 
     async fn rerank(&self, request: Request<v1::RerankRequest>) -> Answer<v1::Ranking> {
-        let v1::RerankRequest { query, documents, top_n, .. } = request.into_inner();
+        let v1::RerankRequest { query, documents, top_n, model } = request.into_inner();
         answer(async {
             let query = query.ok_or_else(|| Error::Invalid("query is required".into()))?.read("query")?;
             let documents = documents.into_iter().enumerate().map(|(at, one)| one.read(&format!("documents[{at}]")));
             let documents = documents.collect::<Result<_, _>>()?;
-            self.0.rerank(Search { query, documents, top_n, options: domain::Options::default() }).await
+            self.worker(&model)
+                .await?
+                .rerank(Search { query, documents, top_n, options: domain::Options::default() })
+                .await
         })
         .await
     }
 
-    async fn get_model(&self, _: Request<v1::GetModelRequest>) -> Answer<v1::ModelInfo> {
+    async fn get_model(&self, request: Request<v1::GetModelRequest>) -> Answer<v1::ModelInfo> {
         answer(async {
-            let name = self.0.name().await?.to_owned();
-            Ok(v1::ModelInfo { name, ..self.0.model().await?.into() })
+            let model = self.choose(&request.get_ref().model, Purpose::Lookup).await?;
+            let name = model.name().await?.to_owned();
+            Ok(v1::ModelInfo { name, ..model.model().await?.into() })
         })
         .await
     }
 
-    async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Answer<v1::EngineStatus> {
-        answer(self.0.status()).await
+    async fn get_status(&self, request: Request<v1::GetStatusRequest>) -> Answer<v1::EngineStatus> {
+        answer(async { self.choose(&request.get_ref().model, Purpose::Lookup).await?.status().await }).await
+    }
+
+    async fn list_models(&self, request: Request<v1::ListModelsRequest>) -> Answer<v1::ModelList> {
+        answer(async { Ok(v1::ModelList { models: self.list(request.get_ref().reload).await? }) }).await
+    }
+
+    async fn load_model(&self, request: Request<v1::LoadModelRequest>) -> Answer<v1::LoadModelResponse> {
+        let order = |reply| Order::Load { model: request.into_inner().model, reply };
+        answer(async { self.switchboard()?.ask(order).await.map(|()| v1::LoadModelResponse {}) }).await
+    }
+
+    async fn unload_model(&self, request: Request<v1::UnloadModelRequest>) -> Answer<v1::UnloadModelResponse> {
+        let order = |reply| Order::Unload { model: request.into_inner().model, reply };
+        answer(async { self.switchboard()?.ask(order).await.map(|()| v1::UnloadModelResponse {}) }).await
     }
 }

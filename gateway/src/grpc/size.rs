@@ -144,7 +144,7 @@ mod tests {
             let shapes = Shapes::of_inference();
             let options = Some(v1::Options { stop: stop.clone(), ..Default::default() });
             for (method, message, values) in [
-                ("Detokenize", v1::DetokenizeRequest { tokens: ids.clone() }.encode_to_vec(), 1 + ids.len()),
+                ("Detokenize", v1::DetokenizeRequest { tokens: ids.clone(), ..Default::default() }.encode_to_vec(), 1 + ids.len()),
                 ("Chat", v1::ChatRequest { options, ..Default::default() }.encode_to_vec(), 1 + stop.len()),
             ] {
                 let kind = &shapes.requests[&format!("/sublet.v1.Inference/{method}")];

@@ -20,6 +20,7 @@ mod page;
 mod prompt;
 mod report;
 mod responses;
+mod router;
 mod scores;
 mod sse;
 mod status;
@@ -40,6 +41,7 @@ use self::error::ApiError;
 pub use self::layers::buffer::Budget;
 pub use self::layers::discard;
 use self::layers::{buffer, cors, key, log, trace};
+use crate::Config;
 use crate::backend::Backend;
 use crate::keys::Keys;
 use crate::limits;
@@ -49,15 +51,6 @@ type Shared = State<Arc<Backend>>;
 type Answer<T = Response> = Result<T, ApiError>;
 
 pub fn routes(backend: &Arc<Backend>, bodies: Budget) -> Router {
-    let with_or_without_v1 = Router::new()
-        .route("/chat/completions", post(openai::chat))
-        .route("/chat/completions/input_tokens", post(openai::count_tokens))
-        .route("/responses", post(responses::create))
-        .route("/responses/input_tokens", post(responses::count_tokens))
-        .route("/rerank", post(native::rerank))
-        .route("/reranking", post(native::rerank))
-        .route("/models", get(status::models))
-        .route("/health", get(status::health));
     let config = &backend.config;
     let layers = ServiceBuilder::new()
         .layer(from_fn(trace::layer))
@@ -69,6 +62,30 @@ pub fn routes(backend: &Arc<Backend>, bodies: Budget) -> Router {
         .layer(from_fn_with_state(bodies, buffer::layer))
         .layer(Extension(responses::Store::new(limits::STORED_BYTES)))
         .layer(DefaultBodyLimit::disable());
+    let models = match &config.switchboard {
+        None => of_a_model(config).route("/models", get(status::models)).route("/v1/models", get(status::models)),
+        Some(switchboard) => of_a_model(config)
+            .route_layer(from_fn_with_state(switchboard.clone(), router::layer))
+            .merge(router::routes(switchboard)),
+    };
+    models
+        .route("/health", get(status::health))
+        .route("/v1/health", get(status::health))
+        .route("/metrics", get(metrics::scrape).layer(Extension(metrics::LastScrape::default())))
+        .fallback(no_route)
+        .method_not_allowed_fallback(wrong_method)
+        .layer(layers)
+        .with_state(Arc::clone(backend))
+}
+
+fn of_a_model(config: &Config) -> Router<Arc<Backend>> {
+    let with_or_without_v1 = Router::new()
+        .route("/chat/completions", post(openai::chat))
+        .route("/chat/completions/input_tokens", post(openai::count_tokens))
+        .route("/responses", post(responses::create))
+        .route("/responses/input_tokens", post(responses::count_tokens))
+        .route("/rerank", post(native::rerank))
+        .route("/reranking", post(native::rerank));
     Router::new()
         .nest("/v1", with_or_without_v1.clone())
         .merge(with_or_without_v1)
@@ -88,12 +105,7 @@ pub fn routes(backend: &Arc<Backend>, bodies: Budget) -> Router {
         .route("/lora-adapters", get(status::adapters).post(status::set_adapters))
         .route("/slots", get(status::slots))
         .route("/slots/{id}", post(native::manage_slot))
-        .route("/metrics", get(metrics::scrape).layer(Extension(metrics::LastScrape::default())))
         .merge(if config.page { page::routes() } else { Router::new() })
-        .fallback(no_route)
-        .method_not_allowed_fallback(wrong_method)
-        .layer(layers)
-        .with_state(Arc::clone(backend))
 }
 
 async fn no_route(uri: Uri) -> ApiError {

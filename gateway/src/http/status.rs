@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::{RawQuery, State};
 use serde_json::{Value, json};
-use sublet_domain::{Error, MEDIA_MARKER, Options};
+use sublet_domain::{Error, MEDIA_MARKER, ModelInfo, Options};
 
 use super::{Answer, Shared, native, report};
 
@@ -16,28 +16,9 @@ pub async fn health(State(backend): Shared) -> Answer<Json<Value>> {
 pub async fn models(State(backend): Shared) -> Answer<Json<Value>> {
     let (model, name) = (backend.model().await?, backend.name().await?);
     let capabilities: &[_] = if model.vision || model.audio { &["completion", "multimodal"] } else { &["completion"] };
-    let inputs = [("text", true), ("image", model.vision), ("audio", model.audio)];
-    let inputs: Vec<_> = inputs.into_iter().filter_map(|(name, is_taken)| is_taken.then_some(name)).collect();
-    let entry = |id: &str, aliases: &[String]| {
-        json!({
-            "id": id,
-            "object": "model",
-            "created": report::now(),
-            "owned_by": "sublet",
-            "aliases": aliases,
-            "architecture": { "input_modalities": inputs, "output_modalities": ["text"] },
-            "meta": {
-                "n_ctx": model.context,
-                "n_ctx_train": model.trained_context,
-                "n_vocab": model.vocabulary,
-                "n_embd": model.width,
-                "n_params": model.parameters,
-                "size": model.size,
-            },
-        })
-    };
-    let adapted = model.adapters.iter().map(|adapter| entry(adapter.name(), &[]));
-    let entries: Value = [entry(name, &backend.config.aliases)].into_iter().chain(adapted).collect();
+    let adapted = model.adapters.iter().map(|adapter| entry(adapter.name(), &[], Some(&model), false));
+    let entries: Value =
+        [entry(name, &backend.config.aliases, Some(&model), false)].into_iter().chain(adapted).collect();
     Ok(Json(json!({
         "object": "list",
         "data": entries,
@@ -49,6 +30,32 @@ pub async fn models(State(backend): Shared) -> Answer<Json<Value>> {
             "details": { "format": "gguf" },
         }],
     })))
+}
+
+/// A model in OpenAI's list. Of one that is not loaded, only `has_mmproj` is known.
+pub fn entry(id: &str, aliases: &[String], loaded: Option<&ModelInfo>, has_mmproj: bool) -> Value {
+    let (vision, audio) = loaded.map_or((has_mmproj, false), |model| (model.vision, model.audio));
+    let inputs = [("text", true), ("image", vision), ("audio", audio)];
+    let inputs: Vec<_> = inputs.into_iter().filter_map(|(name, is_taken)| is_taken.then_some(name)).collect();
+    let mut entry = json!({
+        "id": id,
+        "object": "model",
+        "created": report::now(),
+        "owned_by": "sublet",
+        "aliases": aliases,
+        "architecture": { "input_modalities": inputs, "output_modalities": ["text"] },
+    });
+    if let Some(model) = loaded {
+        entry["meta"] = json!({
+            "n_ctx": model.context,
+            "n_ctx_train": model.trained_context,
+            "n_vocab": model.vocabulary,
+            "n_embd": model.width,
+            "n_params": model.parameters,
+            "size": model.size,
+        });
+    }
+    entry
 }
 
 pub async fn props(State(backend): Shared) -> Answer<Json<Value>> {

@@ -1,6 +1,8 @@
 //! The decoder's models, opened the same way to be measured and to serve, and the choice of their runner.
 
 use std::sync::Arc;
+use std::thread;
+use std::time::Instant;
 
 use sublet_domain::{DrafterKind, Token};
 use sublet_llama::{Backend, Model, ModelSettings, Vocabulary};
@@ -46,7 +48,15 @@ pub(crate) struct Own {
 
 impl Models {
     pub fn open(config: &ModelConfig, purpose: Purpose) -> Result<Self, Error> {
-        let backend = Backend::init(&config.device)?;
+        let (began, backend) = (Instant::now(), Backend::init(&config.device)?);
+        if backend.is_gpu() {
+            tracing::info!("started CUDA in {:.2?}", began.elapsed());
+        }
+        // A large vocabulary takes a good part of the time that the weights do.
+        let outline = config.forms.as_ref().filter(|forms| forms.cover_a_model()).map(|_| {
+            let path = config.weights.path.clone();
+            thread::spawn(move || Model::outline(backend, path))
+        });
         let open = |settings: &ModelSettings| match purpose {
             Purpose::Measure => Model::unloaded(backend, settings).map(Arc::new),
             Purpose::Serve => Model::load(backend, settings).map(Arc::new),
@@ -65,7 +75,11 @@ impl Models {
             Opened::Foreign => (None, None),
             Opened::Declined(why) => (None, Some(why)),
         };
-        let text = if own.is_some() { Arc::new(Model::outline(backend, &weights.path)?) } else { open(weights)? };
+        let text = match (&own, outline.map(|thread| thread.join().expect("reading a header does not panic"))) {
+            (Some(_), Some(outline)) => Arc::new(outline?),
+            (Some(_), None) => Arc::new(Model::outline(backend, &weights.path)?),
+            (None, _) => open(weights)?,
+        };
         let head = (own.is_none() && text.has_mtp_head()).then(|| Arc::clone(&text));
         let took_file = own.as_ref().is_some_and(|own| own.model.took_head_file());
         let mut models = Self { text, own, why_stock, head, draft_model: None };

@@ -159,7 +159,7 @@ impl Decoder for DecoderService {
     }
 
     async fn tokenize(&self, call: Call<v1::TokenizeRequest>) -> Answer<v1::TokenizeResponse> {
-        let v1::TokenizeRequest { text, add_special, parse_special, with_pieces } = call.into_inner();
+        let v1::TokenizeRequest { text, add_special, parse_special, with_pieces, .. } = call.into_inner();
         let tokenize = move |Jobs { prompter, .. }: &Jobs| {
             let tokens = prompter.tokenize(&text, add_special, parse_special)?;
             let pieces =

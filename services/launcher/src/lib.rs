@@ -8,6 +8,7 @@ mod hub;
 mod plan;
 mod remote;
 mod role;
+mod router;
 mod services;
 mod settings;
 mod signals;
@@ -69,11 +70,21 @@ fn run(words: &[OsString]) -> Result<(), Error> {
     };
     let sockets = sockets.map_or_else(private_sockets, Ok)?;
     let briefing = role.map(Briefing::receive).transpose()?.flatten();
-    let name = role.map_or_else(|| "sublet".to_owned(), |role| format!("sublet-{role}"));
+    let is_router = role.is_none() && !flags.source.names_a_model();
+    let name =
+        role.or(is_router.then_some(Role::Gateway)).map_or_else(|| "sublet".into(), |role| format!("sublet-{role}"));
     let log_file = flags.process.log_file.as_deref().map(append_to).transpose()?;
     let _telemetry = sublet_telemetry::init(&name, flags.process.log_level(), log_file)?;
     if briefing.is_none() && !invocation.ignored.is_empty() {
         tracing::warn!("these llama-server settings have no effect in Sublet: {}", invocation.ignored.join(", "));
+    }
+
+    if is_router {
+        // The models stop after the replies have ended.
+        return serve(flags.process.drain() + STORE_LIMIT, async |stop| router::serve(&flags, words, stop).await);
+    }
+    if role.is_none() && flags.models.names_a_source() {
+        tracing::warn!("--models-dir and --models-preset have no effect beside --model or --hf-repo");
     }
 
     let is_unsupervised = briefing.is_none() && role.map_or(flags.process.single_process, |role| role != Role::Plan);
@@ -87,7 +98,7 @@ fn run(words: &[OsString]) -> Result<(), Error> {
         return Err(Error::Flags("--sleep-idle-seconds cannot be used with --encoder".into()));
     }
 
-    let has_launcher = briefing.is_some();
+    let (has_launcher, assumed_free) = (briefing.is_some(), briefing.as_ref().and_then(|it| it.assumed_free));
     // Services that are started on their own share no plan, and must agree.
     let runs_alone = !has_launcher && matches!(role, Some(Role::Decoder | Role::Encoder));
     if runs_alone && flags.vision.mmproj_mode == MmprojMode::Auto {
@@ -109,7 +120,8 @@ fn run(words: &[OsString]) -> Result<(), Error> {
         None if role == Some(Role::Gateway) && flags.vision.encoder.is_none() => return lone_gateway(&flags, &sockets),
         None => (Files::find(&flags)?, None),
     };
-    let (drain, settings) = (flags.process.drain(), Settings { flags, files, sockets }.with_remote_encoder(role)?);
+    let (drain, settings) =
+        (flags.process.drain(), Settings { flags, files, sockets, assumed_free }.with_remote_encoder(role)?);
     match role {
         Some(Role::Plan) => print_plan(&Plan::make(&settings)?, json),
         Some(Role::Gateway) if !has_launcher => {

@@ -6,12 +6,14 @@ use std::{env, fmt, fs};
 
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
-use sublet_sockets::{Socket, Sockets};
+use sublet_domain::Bytes;
+use sublet_sockets::Socket;
 use tokio::process::Command;
 
 use crate::Error;
 use crate::files::Files;
 use crate::plan::{Plan, Process};
+use crate::settings::Settings;
 
 const BRIEFING_VARIABLE: &str = "SUBLET_BRIEFING";
 
@@ -30,6 +32,7 @@ pub struct Briefing {
     pub launcher: u32,
     pub files: Files,
     pub plan: Option<Plan>,
+    pub assumed_free: Option<Bytes>,
 }
 
 impl Role {
@@ -44,7 +47,9 @@ impl Role {
     }
 
     /// The command that runs this role with the user's own `flags`.
-    pub fn command(self, flags: &[OsString], sockets: &Sockets, briefing: &Briefing) -> Result<Command, Error> {
+    pub fn command(self, flags: &[OsString], settings: &Settings, plan: Option<&Plan>) -> Result<Command, Error> {
+        let Settings { files, sockets, assumed_free, .. } = settings.clone();
+        let briefing = Briefing { launcher: std::process::id(), files, plan: plan.cloned(), assumed_free };
         // This path stays the running program even after an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
         command.arg0("sublet").arg(self.to_string());
@@ -52,7 +57,7 @@ impl Role {
             Self::Plan => command.arg("--json"),
             _ => command.arg("--sockets").arg(sockets.to_string()),
         };
-        let briefing = serde_json::to_string(briefing).map_err(Error::system("brief a service"))?;
+        let briefing = serde_json::to_string(&briefing).map_err(Error::system("brief a service"))?;
         command.args(flags).env(BRIEFING_VARIABLE, briefing).stdin(Stdio::null()).stdout(Stdio::piped());
         // In a group of its own, Ctrl-C reaches a child only through the launcher, which drains replies first.
         command.process_group(0).kill_on_drop(true);

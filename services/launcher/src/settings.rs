@@ -22,6 +22,8 @@ pub struct Settings {
     pub flags: Flags,
     pub files: Files,
     pub sockets: Sockets,
+    /// While other models are loaded, what the device would have free without them.
+    pub assumed_free: Option<Bytes>,
 }
 
 /// A name that no other instance has. Abstract sockets leave no file behind, however their owner ends.

@@ -22,6 +22,8 @@ const NO_KERNEL: &str = "no kernel serves this format, shape or placement";
 const NO_GPU: &str = "no GPU";
 const STOCK_KERNELS: &str = "SUBLET_STOCK_KERNELS is set";
 
+pub(crate) const TOWER: &str = "vision tower";
+
 /// One of an operation's two forms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
@@ -69,6 +71,11 @@ impl Forms {
     /// Whether an operation is plain because its kernel has failed, which it may not do another time.
     pub fn has_failures(&self) -> bool {
         self.reasons.values().flatten().any(|reason| ![NO_KERNEL, NO_GPU, STOCK_KERNELS].contains(&reason.as_str()))
+    }
+
+    /// Whether the language model was checked, as it is only on Sublet's own runner.
+    pub fn cover_a_model(&self) -> bool {
+        self.reasons.keys().any(|operation| operation != TOWER)
     }
 
     /// Takes in the verdicts of `other`.

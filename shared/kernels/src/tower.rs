@@ -6,10 +6,9 @@ use sublet_ggml::{
 };
 
 use crate::arguments::{ATTENTION_QUERIES, ATTENTION_THREADS, Addition, Attention, Narrowing, Strided};
+use crate::forms::TOWER as OPERATION;
 use crate::module::{Launch, TOWER, at};
 use crate::{Form, Forms, Random, run_trial};
-
-const OPERATION: &str = "vision tower";
 
 /// Below this, launching takes longer than the work, and ggml may have fused the node with others.
 const MANY_ELEMENTS: usize = 1 << 20;

@@ -2,10 +2,11 @@
 
 mod text;
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use axum::Extension;
-use axum::extract::State;
+use axum::extract::{Query, State};
 use axum::response::{AppendHeaders, IntoResponse};
 use http::header::CONTENT_TYPE;
 use sublet_domain::{EngineStatus, Error, ModelInfo};
@@ -13,37 +14,60 @@ use sublet_proto::v1::Activity;
 
 use self::text::Exposition;
 use super::{Answer, Shared};
+use crate::backend::Backend;
 use crate::limits;
 
-/// The tokens and seconds of reading and of generating at the last scrape: llama-server's speeds are those since then.
-#[derive(Clone, Default)]
-pub struct LastScrape(Arc<Mutex<[(u64, f64); 2]>>);
+/// The tokens and seconds of reading and of generating.
+type Totals = [(u64, f64); 2];
 
-/// Answers also while the decoder does not, since that is when restarts matter.
-pub async fn scrape(State(backend): Shared, Extension(last): Extension<LastScrape>) -> Answer {
+/// Each model's totals at the last scrape: llama-server's speeds are those since then.
+#[derive(Clone, Default)]
+pub struct LastScrape(Arc<Mutex<HashMap<String, Totals>>>);
+
+pub async fn scrape(
+    State(backend): Shared,
+    Extension(last): Extension<LastScrape>,
+    Query(query): Query<HashMap<String, String>>,
+) -> Answer {
     if !backend.config.metrics {
         return Err(Error::Unsupported("this server was started without --metrics".into()).into());
     }
+    let (mut out, mut started) = (Exposition::default(), None);
+    if let Some(switchboard) = &backend.config.switchboard {
+        let listings = switchboard.list(false).await?;
+        for listing in listings.iter().filter(|listing| query.get("model").is_none_or(|name| listing.is_called(name))) {
+            out.label_model(&listing.name);
+            let is_loaded = u8::from(listing.backend().is_some());
+            out.gauge("sublet_model_loaded", "Whether the model is loaded.", is_loaded);
+            if let Some(backend) = listing.backend() {
+                of_model(&mut out, backend, &listing.name, &last).await;
+            }
+        }
+    } else {
+        started = of_model(&mut out, &backend, "", &last).await.map(|started| ("Process-Start-Time-Unix", started));
+    }
+    Ok(([(CONTENT_TYPE, text::MEDIA_TYPE)], AppendHeaders(started), out.finish()).into_response())
+}
+
+/// Answers also while the decoder does not, since that is when restarts matter. Gives the time of its start.
+async fn of_model(out: &mut Exposition, backend: &Backend, name: &str, last: &LastScrape) -> Option<u64> {
     let decoder = async { tokio::try_join!(backend.activity(), backend.status(), backend.model()) };
     let (decoder, services) = tokio::join!(tokio::time::timeout(limits::HEALTH_TIME, decoder), backend.services());
 
-    let mut out = Exposition::default();
     let up = services.into_iter().map(|(service, complaint)| (service, u8::from(complaint.is_none())));
     out.family("gauge", "sublet_service_up", "Whether the service can take a request.", "service", up);
     let restarts = backend.config.supervision.borrow().restarts.clone();
     out.family("counter", "sublet_restarts_total", "How often the launcher has restarted it.", "service", restarts);
-    let mut started = None;
-    if let Ok(Ok((activity, status, model))) = decoder {
-        started = Some(("Process-Start-Time-Unix", activity.started_unix_seconds));
-        work(&mut out, &activity, &last);
-        load(&mut out, &status, &model);
-        arena(&mut out, activity);
-    }
-    Ok(([(CONTENT_TYPE, text::MEDIA_TYPE)], AppendHeaders(started), out.0).into_response())
+    let (activity, status, model) = decoder.ok()?.ok()?;
+    let started = activity.started_unix_seconds;
+    work(out, &activity, last.0.lock().unwrap_or_else(PoisonError::into_inner).entry(name.into()).or_default());
+    load(out, &status, &model);
+    arena(out, activity);
+    Some(started)
 }
 
 #[rustfmt::skip]
-fn work(out: &mut Exposition, activity: &Activity, last: &LastScrape) {
+fn work(out: &mut Exposition, activity: &Activity, last: &mut Totals) {
     let first = activity.first_token.clone().unwrap_or_default();
     let later = activity.between_tokens.clone().unwrap_or_default();
     out.histogram("sublet_time_to_first_token_seconds", "From joining the queue to the first token.", &first);
@@ -60,7 +84,7 @@ fn work(out: &mut Exposition, activity: &Activity, last: &LastScrape) {
     out.gauge("llamacpp:n_busy_slots_per_decode", "Busy slots in the average step.", busy);
 
     let now = [(activity.prompt_tokens, activity.prompt_seconds), (later.count, later.sum)];
-    let before = std::mem::replace(&mut *last.0.lock().unwrap_or_else(PoisonError::into_inner), now);
+    let before = std::mem::replace(last, now);
     out.gauge("llamacpp:prompt_tokens_seconds", "Reading speed since the last scrape.", speed(before[0], now[0]));
     out.gauge("llamacpp:predicted_tokens_seconds", "Reply speed since the last scrape.", speed(before[1], now[1]));
 

@@ -32,6 +32,7 @@ fn read_text(body: &Field) -> Result<v1::TokenizeRequest, Error> {
         add_special: body.or_default("add_special")?,
         parse_special: body.get::<Option<_>>("parse_special")?.unwrap_or(true),
         with_pieces: body.or_default("with_pieces")?,
+        ..Default::default()
     })
 }
 
@@ -65,7 +66,9 @@ pub async fn tokenize(State(backend): Shared, body: Bytes) -> Answer {
 
 pub async fn detokenize(State(backend): Shared, body: Bytes) -> Answer<Json<Value>> {
     let tokens = body::read(body, |body| body.or_default("tokens")).await?;
-    Ok(Json(json!({ "content": backend.detokenize(v1::DetokenizeRequest { tokens }).await?.text })))
+    Ok(Json(
+        json!({ "content": backend.detokenize(v1::DetokenizeRequest { tokens, ..Default::default() }).await?.text }),
+    ))
 }
 
 pub async fn apply_template(State(backend): Shared, body: Bytes) -> Answer<Json<Value>> {

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, mpsc};
 use std::thread::{JoinHandle, Thread};
+use std::time::Instant;
 
 use sublet_domain::DrafterKind;
 use sublet_llama::{Context, Scratch, Vocabulary};
@@ -90,7 +91,9 @@ impl Setup {
         let (abilities, drafters, on_gpu) = (device.abilities(), device.drafters(), model.backend().is_gpu());
         let one_pass = (!abilities.is_causal).then(|| OnePass::new(rows, model.trained_context()));
         let most_rows = one_pass.map_or(rows.min(sizes.context.get() - 1), OnePass::most_rows);
+        let began = Instant::now();
         let size = device.warm_up(if on_gpu { most_rows } else { 1 }, model.vocabulary_size(), abilities.is_causal)?;
+        tracing::info!("warmed up in {:.2?}", began.elapsed());
 
         let longest = if drafters.is_empty() { 0 } else { sizes.draft_depth };
         let scheduling = sublet_scheduler::Config {

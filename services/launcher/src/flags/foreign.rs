@@ -23,7 +23,7 @@ const WITHOUT_EFFECT: &str = "
     --op-offload --no-op-offload, -lzm --lazy-mode = LAZY_MODE, -sm --split-mode = SPLIT_MODE,
     --mtmd-batch-max-tokens = MTMD_BATCH_MAX_TOKENS, --tags = TAGS, --sse-ping-interval = SSE_PING_INTERVAL,
     --no-ui-mcp-proxy --no-webui-mcp-proxy, -no-ag --no-agent,
-    --no-models-autoload, --prefill-assistant, --no-skip-chat-parsing,
+    --models-memory-margin = MODELS_MEMORY_MARGIN, --prefill-assistant, --no-skip-chat-parsing,
     --log-colors = LOG_COLORS, --log-prefix --no-log-prefix LOG_PREFIX, --no-log-jsonl,
     --log-timestamps --no-log-timestamps LOG_TIMESTAMPS,
     --spec-draft-p-min --draft-p-min = SPEC_DRAFT_P_MIN,
@@ -70,10 +70,9 @@ const MISSING: &[(&str, &str)] = &[
         --no-prefill-assistant",
     ),
     (
-        "it serves one model, given by --model or --hf-repo",
+        "give the model by --model, --hf-repo or --models-dir",
         "-mu --model-url = MODEL_URL, -mmu --mmproj-url = MMPROJ_URL, -dr --docker-repo = DOCKER_REPO, -cl --cache-list,
-        --models-dir = MODELS_DIR, --models-preset = MODELS_PRESET, --models-max =, --models-memory-margin =,
-        --models-autoload, --embd-gemma-default, --fim-qwen-1.5b-default, --fim-qwen-3b-default, --fim-qwen-7b-default,
+        --embd-gemma-default, --fim-qwen-1.5b-default, --fim-qwen-3b-default, --fim-qwen-7b-default,
         --fim-qwen-7b-spec, --fim-qwen-14b-spec, --fim-qwen-30b-default, --gpt-oss-20b-default, --gpt-oss-120b-default,
         --vision-gemma-4b-default, --vision-gemma-12b-default",
     ),
@@ -130,7 +129,7 @@ impl Foreign {
         self.entry.split_whitespace().filter(|word| word.starts_with('-'))
     }
 
-    fn variable(&self) -> Option<String> {
+    pub fn variable(&self) -> Option<String> {
         let end = self.entry.split_whitespace().find(|word| word.starts_with(char::is_alphabetic))?;
         Some(format!("LLAMA_ARG_{end}"))
     }

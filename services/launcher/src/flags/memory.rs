@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
+use sublet_domain::Bytes;
 use sublet_llama::{CacheType, CacheTypes};
 
 use super::values::{Auto, count, limit, on_off};
@@ -57,6 +58,10 @@ pub struct MemoryFlags {
 }
 
 impl MemoryFlags {
+    pub fn within_limit(&self, free: Bytes) -> Bytes {
+        self.memory_limit.map_or(free, |mib| free.min(Bytes::mib(mib.into())))
+    }
+
     pub fn cache(&self) -> CacheTypes {
         CacheTypes { keys: self.cache_type_k, values: self.cache_type_v }
     }

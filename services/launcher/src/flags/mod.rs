@@ -6,7 +6,9 @@ mod compute;
 mod drafting;
 mod embedding;
 mod foreign;
+mod layers;
 mod memory;
+mod models;
 mod process;
 mod sampling;
 mod serving;
@@ -24,9 +26,11 @@ use std::{env, fs};
 use clap::{Arg, ArgAction, Args, Command, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
 pub use compute::WantedDevice;
+pub use layers::{Layer, Speller};
 pub use source::SourceFlags;
 use spelling::Rewritten;
 use sublet_sockets::Sockets;
+pub use values::on_off;
 pub use vision::{EncoderProcess, MmprojMode};
 
 use crate::Error;
@@ -88,6 +92,8 @@ pub struct ServiceFlags {
 pub struct Flags {
     #[command(flatten)]
     pub source: SourceFlags,
+    #[command(flatten)]
+    pub models: models::ModelsFlags,
     #[command(flatten)]
     pub serving: serving::ServingFlags,
     #[command(flatten)]
@@ -174,7 +180,7 @@ fn describe(flag: Arg) -> Arg {
 }
 
 /// The text of the file that `flag` names, without the byte order mark that some editors write.
-fn read_text(flag: &'static str, path: &Path) -> Result<String, Error> {
+pub fn read_text(flag: &'static str, path: &Path) -> Result<String, Error> {
     let text = fs::read_to_string(path).map_err(|cause| Error::File { flag, path: path.into(), cause })?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }

@@ -76,7 +76,7 @@ impl ServingFlags {
             grpc_port: grpc_port.filter(|port| *port != GrpcPort::Given(self.port)).unwrap_or(GrpcPort::Off),
             vision,
             thinking,
-            aliases: filled(self.alias.iter().map(String::as_str)),
+            aliases: self.aliases(),
             api_keys: self.keys()?,
             cors_origins: filled(self.cors_origins.iter().map(String::as_str)),
             tls: tls.map(|(certificate, key)| TlsFiles { certificate, key }),
@@ -89,8 +89,13 @@ impl ServingFlags {
             timeout: Duration::from_secs(self.timeout.into()),
             drain,
             sleep: None,
+            switchboard: None,
             sockets: sockets.clone(),
         })
+    }
+
+    pub fn aliases(&self) -> Vec<String> {
+        filled(self.alias.iter().map(String::as_str))
     }
 
     fn keys(&self) -> Result<Vec<String>, Error> {

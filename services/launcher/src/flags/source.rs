@@ -35,3 +35,9 @@ pub struct SourceFlags {
     #[arg(long, env = "LLAMA_ARG_OFFLINE", switch("off"))]
     pub offline: bool,
 }
+
+impl SourceFlags {
+    pub fn names_a_model(&self) -> bool {
+        self.model.is_some() || self.hf_repo.is_some()
+    }
+}

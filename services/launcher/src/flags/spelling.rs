@@ -111,7 +111,7 @@ pub(super) fn rewrite(
     Ok(out)
 }
 
-fn find<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
+pub(super) fn find<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
     let single_dash = SINGLE_DASH.iter().find(|(short, _)| *short == name).map(|(_, long)| *long);
     let long = single_dash.or(name.strip_prefix("--"));
     command.get_arguments().find(|flag| match long {
@@ -121,7 +121,7 @@ fn find<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
 }
 
 /// The switch that `--no-NAME` turns off.
-fn negated<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
+pub(super) fn negated<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
     find(command, &format!("--{}", name.strip_prefix("--no-")?)).filter(|flag| is_switch(flag))
 }
 
@@ -134,7 +134,7 @@ fn negated_by_environment(command: &Command, is_set: impl Fn(&str) -> bool) -> V
     command.get_arguments().filter(is_negated).map(|flag| spell(flag, Some("off".into()))).collect()
 }
 
-fn is_switch(flag: &Arg) -> bool {
+pub(super) fn is_switch(flag: &Arg) -> bool {
     flag.is_require_equals_set()
 }
 

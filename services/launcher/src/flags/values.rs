@@ -26,7 +26,7 @@ impl Switch for Arg {
     }
 }
 
-pub(super) fn on_off(text: &str) -> Result<bool, String> {
+pub fn on_off(text: &str) -> Result<bool, String> {
     match text.to_ascii_lowercase().as_str() {
         "on" | "true" | "1" | "enabled" => Ok(true),
         "off" | "false" | "0" | "disabled" => Ok(false),

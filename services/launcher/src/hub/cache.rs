@@ -39,6 +39,14 @@ impl Cache {
         Some(Self(first_of(&PLACES)?.join(format!("models--{}", repo.replace('/', "--")))))
     }
 
+    /// The repositories that have a folder.
+    pub fn repos() -> Vec<String> {
+        let folders = first_of(&PLACES).map(|place| entries(&place)).unwrap_or_default();
+        let repo =
+            |folder: &PathBuf| Some(folder.file_name()?.to_str()?.strip_prefix("models--")?.replacen("--", "/", 1));
+        folders.iter().filter_map(repo).collect()
+    }
+
     pub fn folder(&self) -> &Path {
         &self.0
     }

@@ -4,6 +4,7 @@ mod cache;
 mod choice;
 mod client;
 mod download;
+pub mod listing;
 
 use std::collections::BTreeSet;
 use std::env;
@@ -52,6 +53,32 @@ pub fn fetch(reference: &Reference, flags: &SourceFlags, wants_head: bool) -> Re
     Ok(files)
 }
 
+/// Which companions a model is to get, if it lacks them.
+struct Wanted {
+    table: bool,
+    head: bool,
+}
+
+/// Gets `model` and `mmproj`, and then those of `names` that make up for what the model's header shows it to lack.
+/// `get` gives the paths of all of a file's parts.
+fn bundle(
+    wanted: Wanted,
+    names: &[String],
+    model: &str,
+    mmproj: Option<&str>,
+    get: &dyn Fn(&str) -> Result<Vec<PathBuf>, String>,
+) -> Result<Bundle, String> {
+    let first = |name: &str| get(name).map(|mut parts| parts.swap_remove(0));
+    let (mmproj, path) = (mmproj.map(first).transpose()?, first(model)?);
+    let table = choice::table(names, model).filter(|_| wanted.table);
+    let head = choice::head(names, model).filter(|_| wanted.head);
+    // A file that cannot be read is refused when it is loaded.
+    let header = table.or(head).and_then(|_| Gguf::open(&path, &[]).ok());
+    let table = table.filter(|_| header.as_ref().is_some_and(lacks_table)).map(get).transpose()?.unwrap_or_default();
+    let head = head.filter(|_| header.as_ref().is_some_and(lacks_head)).map(first).transpose()?;
+    Ok(Bundle { model: path, mmproj, table, head })
+}
+
 fn offline_switch(flags: &SourceFlags) -> Option<&'static str> {
     const VARIABLE: &str = "HF_HUB_OFFLINE";
     // The words that Hugging Face's own tools take for yes.
@@ -86,7 +113,7 @@ impl Request<'_> {
             };
             parts(name).iter().map(part).collect::<Result<Vec<_>, String>>()
         };
-        self.bundle(names, model, mmproj.as_deref(), &get)
+        bundle(self.wanted(), names, model, mmproj.as_deref(), &get)
     }
 
     /// If the hub has `listed` what it has, only that model will do, and only with its mmproj and its table. A head
@@ -104,28 +131,11 @@ impl Request<'_> {
         let model = listed.map_or_else(|| self.model_among(&names), |(_, (model, _))| Ok(model.as_str()))?.to_owned();
         names.extend(listed.and_then(|(all, _)| choice::table(all, &model)).map(str::to_owned));
         let mmproj = self.mmproj_among(&names, &model).or(listed.and_then(|(_, (_, mmproj))| mmproj.as_deref()));
-        self.bundle(&names, &model, mmproj, &path)
+        bundle(self.wanted(), &names, &model, mmproj, &path)
     }
 
-    /// Gets `model` and `mmproj`, and then those of `names` that make up for what the model's header shows it to lack.
-    /// `get` gives the paths of all of a file's parts.
-    fn bundle(
-        &self,
-        names: &[String],
-        model: &str,
-        mmproj: Option<&str>,
-        get: &dyn Fn(&str) -> Result<Vec<PathBuf>, String>,
-    ) -> Result<Bundle, String> {
-        let first = |name: &str| get(name).map(|mut parts| parts.swap_remove(0));
-        let (mmproj, path) = (mmproj.map(first).transpose()?, first(model)?);
-        let table = choice::table(names, model).filter(|_| self.flags.shard.is_empty());
-        let head = choice::head(names, model).filter(|_| self.wants_head);
-        // A file that cannot be read is refused when it is loaded.
-        let header = table.or(head).and_then(|_| Gguf::open(&path, &[]).ok());
-        let table =
-            table.filter(|_| header.as_ref().is_some_and(lacks_table)).map(get).transpose()?.unwrap_or_default();
-        let head = head.filter(|_| header.as_ref().is_some_and(lacks_head)).map(first).transpose()?;
-        Ok(Bundle { model: path, mmproj, table, head })
+    fn wanted(&self) -> Wanted {
+        Wanted { table: self.flags.shard.is_empty(), head: self.wants_head }
     }
 
     fn model_among<'a>(&self, names: &'a [String]) -> Result<&'a str, String> {

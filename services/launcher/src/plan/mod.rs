@@ -49,6 +49,8 @@ pub struct Plan {
     pub usage: Usage,
     pub spare: Bytes,
     pub free: Bytes,
+    /// What is free before `--memory-limit`.
+    pub available: Bytes,
 }
 
 impl Plan {
@@ -61,7 +63,8 @@ impl Plan {
         let device = device::choice(card.as_deref())?;
         let backend = Backend::init(&device)?;
         let (free, context_cost) = free_memory(card.is_some())?;
-        let free = flags.memory.memory_limit.map_or(free, |mib| free.min(Bytes::mib(mib.into())));
+        let available = settings.assumed_free.unwrap_or(free);
+        let free = flags.memory.within_limit(available);
         let spare = Bytes::mib(flags.memory.fit_target.into());
 
         let planner = Planner::open(&settings.model(&device, 0))?;
@@ -132,6 +135,7 @@ impl Plan {
             usage,
             spare,
             free,
+            available,
         };
         if process == Process::Decoder && processes.len() > 1 && chosen.is_some() {
             tracing::info!(

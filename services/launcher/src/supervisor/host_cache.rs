@@ -14,7 +14,7 @@ use crate::Error;
 pub struct HostCache(File);
 
 impl HostCache {
-    pub(super) fn new() -> Result<Self, Error> {
+    pub fn new() -> Result<Self, Error> {
         let made = memfd_create("sublet-conversations", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING);
         made.map(|memory| Self(memory.into())).map_err(Error::system("make room for a sleeping model's conversations"))
     }
@@ -29,7 +29,7 @@ impl HostCache {
     }
 
     /// The model will not start again, so a decoder that stops need not fill it.
-    pub(super) fn close(&self) {
+    pub fn close(&self) {
         // If this fails, stopping only takes longer.
         let _ = fcntl_add_seals(&self.0, SealFlags::GROW);
     }

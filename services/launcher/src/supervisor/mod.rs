@@ -7,6 +7,7 @@ pub mod heartbeat;
 mod host_cache;
 mod keeper;
 pub mod news;
+mod planning;
 mod probe;
 mod recall;
 mod vigil;
@@ -17,14 +18,14 @@ use std::time::Instant;
 use futures::future::try_join_all;
 pub use host_cache::HostCache;
 use keeper::Keeper;
-use recall::Recall;
+pub use planning::Planned;
 use sublet_gateway::Supervision;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::Error;
 use crate::plan::{Plan, Process};
-use crate::role::{Briefing, Role};
+use crate::role::Role;
 use crate::settings::Settings;
 use crate::signals::StopSignals;
 
@@ -33,8 +34,8 @@ use crate::signals::StopSignals;
 /// On an early return the children are dropped, which kills them.
 pub async fn run(settings: &Settings, words: &[OsString]) -> Result<(), Error> {
     let mut signals = StopSignals::listen()?;
-    let (wants_sleep, host_cache) = (watch::Sender::default(), HostCache::new()?);
-    let supervisor = Supervisor { settings, words, news: news::at_start(), wants_sleep, host_cache };
+    let host_cache = HostCache::new()?;
+    let supervisor = Supervisor::new(settings, words, &host_cache);
     let (stop, drained) = (CancellationToken::new(), CancellationToken::new());
     let gateway_is_up = CancellationToken::new();
 
@@ -46,7 +47,9 @@ pub async fn run(settings: &Settings, words: &[OsString]) -> Result<(), Error> {
         Ok(())
     };
     let models = async {
-        let Some(planned) = stop.run_until_cancelled(supervisor.plan()).await.transpose()? else { return Ok(()) };
+        let Some(planned) = stop.run_until_cancelled(Planned::find(settings, words)).await.transpose()? else {
+            return Ok(());
+        };
         supervisor.models(&planned.plan, &gateway_is_up, &drained).await.inspect_err(|_| planned.distrust())
     };
     let second_signal = async {
@@ -61,51 +64,25 @@ pub async fn run(settings: &Settings, words: &[OsString]) -> Result<(), Error> {
     }
 }
 
-struct Supervisor<'a> {
-    settings: &'a Settings,
-    words: &'a [OsString],
-    news: watch::Sender<Supervision>,
-    wants_sleep: watch::Sender<bool>,
-    host_cache: HostCache,
+/// Runs the services of one model.
+pub struct Supervisor<'a> {
+    pub settings: &'a Settings,
+    pub words: &'a [OsString],
+    pub news: watch::Sender<Supervision>,
+    pub wants_sleep: watch::Sender<bool>,
+    pub host_cache: &'a HostCache,
 }
 
-/// A plan, and where it is kept for the next start.
-pub struct Planned {
-    pub plan: Plan,
-    recall: Option<Recall>,
-}
-
-impl Planned {
-    /// After a start that has failed, the next one plans anew.
-    fn distrust(&self) {
-        self.recall.iter().for_each(Recall::forget);
-    }
-}
-
-impl Supervisor<'_> {
-    async fn plan(&self) -> Result<Planned, Error> {
-        let (began, recall) = (Instant::now(), Recall::new(self.settings).await);
-        let (plan, how) = match recall.as_ref().and_then(|recall| recall.plan(self.settings)) {
-            Some(plan) => (plan, "found the memory plan of an earlier start"),
-            None => {
-                let plan = self.plan_anew().await?;
-                recall.iter().for_each(|recall| recall.keep(&plan, self.settings));
-                (plan, "made the memory plan")
-            }
-        };
-        tracing::info!("{how} in {:.2?}", began.elapsed());
-        tracing::info!("{}", plan.summary());
-        Ok(Planned { plan, recall })
+impl<'a> Supervisor<'a> {
+    pub fn new(settings: &'a Settings, words: &'a [OsString], host_cache: &'a HostCache) -> Self {
+        Self { settings, words, news: news::at_start(), wants_sleep: watch::Sender::default(), host_cache }
     }
 
-    /// Has a short-lived child make the plan, so that the launcher never holds a CUDA context.
-    async fn plan_anew(&self) -> Result<Plan, Error> {
-        let child = self.command(Role::Plan, None)?.spawn().map_err(Error::system("start the memory plan"))?;
-        let output = child.wait_with_output().await.map_err(Error::system("wait for the memory plan"))?;
-        if !output.status.success() {
-            return Err(keeper::death(Role::Plan, output.status));
-        }
-        serde_json::from_slice(&output.stdout).map_err(Error::system("read the memory plan"))
+    /// Runs the decoder and the encoder for a gateway that is in this process.
+    pub async fn behind_router(&self, planned: &Planned, stop: &CancellationToken) -> Result<(), Error> {
+        let gateway_is_up = CancellationToken::new();
+        gateway_is_up.cancel();
+        self.models(&planned.plan, &gateway_is_up, stop).await.inspect_err(|_| planned.distrust())
     }
 
     async fn models(
@@ -159,15 +136,9 @@ impl Supervisor<'_> {
             stop,
             news: &self.news,
             wants_sleep: &self.wants_sleep,
-            host_cache: &self.host_cache,
+            host_cache: self.host_cache,
         }
-        .run(self.command(role, plan)?)
+        .run(role.command(self.words, self.settings, plan)?)
         .await
-    }
-
-    fn command(&self, role: Role, plan: Option<&Plan>) -> Result<tokio::process::Command, Error> {
-        let briefing =
-            Briefing { launcher: std::process::id(), files: self.settings.files.clone(), plan: plan.cloned() };
-        role.command(self.words, &self.settings.sockets, &briefing)
     }
 }

@@ -39,8 +39,8 @@ struct Free {
 #[derive(Serialize, Deserialize)]
 struct Kept {
     plan: Plan,
-    /// What was free just before it was made.
-    free: Free,
+    /// What was free just before it was made, unless other models were loaded.
+    free: Option<Free>,
 }
 
 impl Recall {
@@ -65,14 +65,20 @@ impl Recall {
     /// The earlier plan, if it would be made again.
     pub fn plan(&self, settings: &Settings) -> Option<Plan> {
         let Kept { plan, free } = serde_json::from_slice(&self.memo.read()?).ok()?;
-        let (then, now) = (free.of(&plan), self.free.of(&plan));
-        // Which of the cards CUDA takes is not known here, so the largest change counts.
-        let lost = then.iter().zip(now).map(|(then, now)| then.saturating_sub(*now)).max()?;
-        let gained = then.iter().zip(now).map(|(then, now)| now.saturating_sub(*then)).max()?;
-        let is_capped = settings.flags.memory.memory_limit.is_some_and(|mib| plan.free == Bytes::mib(mib.into()));
+        let candidates = match settings.assumed_free {
+            Some(free) => vec![free],
+            // Which of the cards CUDA takes is not known here, so the change of each counts.
+            None => {
+                let changes = free.as_ref()?.of(&plan).iter().zip(self.free.of(&plan));
+                changes.map(|(then, now)| (plan.available + *now).saturating_sub(*then)).collect()
+            }
+        };
+        let (least, most) = (*candidates.iter().min()?, *candidates.iter().max()?);
+        let limited = |free| settings.flags.memory.within_limit(free);
         // The best sizes within a budget are also the best within any smaller one that holds them.
-        let fits = plan.usage.total + plan.spare + lost <= plan.free && plan.host_cache.0 <= self.free.host.0 / 2;
-        (fits && (is_capped || gained <= NEGLIGIBLE)).then_some(plan)
+        let holds = plan.usage.total + plan.spare <= limited(least) && limited(most) <= plan.free + NEGLIGIBLE;
+        let can_pin = plan.host_cache.0 <= self.free.host.0 / 2;
+        (holds && can_pin).then(|| Plan { available: least, free: limited(least), ..plan })
     }
 
     /// A plan that came with a warning is made again, so that the warning is given again, or its cause has passed.
@@ -81,7 +87,10 @@ impl Recall {
         if lost_encoder || plan.forms.has_failures() || plan.sizes.context > plan.trained_context {
             return self.forget();
         }
-        if let Ok(kept) = serde_json::to_vec(&Kept { plan: plan.clone(), free: self.free.clone() }) {
+        if let Ok(kept) = serde_json::to_vec(&Kept {
+            plan: plan.clone(),
+            free: settings.assumed_free.is_none().then(|| self.free.clone()),
+        }) {
             self.memo.write(&kept);
         }
     }
