@@ -157,6 +157,8 @@ class Benchmark:
     def qwen4(self) -> None:
         def speed(name: str, server: Server) -> Figures:
             depth = self.sized(DEPTHS[1])
+            if name == "sublet" and not self.rig.on_cpu:
+                qwen4.kernel_forms(server)
             return self.bench(
                 name, server, f"decode,prompt,picture-1024,read-{depth},deep-greedy-{depth}", self.args.runs
             )
@@ -169,6 +171,8 @@ class Benchmark:
         self.rig.meter.reset()
         server = self.rig.sublet(f"{self.qwen_flags(1, 'qwen4')[0]} -c {context} --memory-limit {FREE_MIB}")
         figures: Figures = {"tokens in host memory": qwen4.far_tokens(server)}
+        if not self.rig.on_cpu:
+            qwen4.kernel_forms(server)
         measures = f"decode,read-{depth},deep-greedy-{depth},late-picture-{depth}"
         figures |= self.bench("sublet", server, measures, self.args.runs)
         figures["peak memory, MiB"] = self.rig.meter.peak_of(server.stop)

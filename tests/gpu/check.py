@@ -122,18 +122,18 @@ def alone(rig: Rig) -> None:
     rig.attempt("memory", partial(memory, rig))
 
 
-# Each stage with its model.
+# Each stage with its models.
 STAGES = {
     "small": (small, "tiny"),
     "wide": (wide, "slice"),
-    "qwen4": (qwen4.check, "small-qwen4"),
+    "qwen4": (qwen4.check, "small-qwen4 deep-qwen4"),
     "formats": (every_format, "formats"),
     "memory": (alone, "slice"),
 }
 
 
 def check(rig: Rig, stages: list[str]) -> None:
-    rig.write_models({STAGES[stage][1] for stage in stages})
+    rig.write_models({model for stage in stages for model in STAGES[stage][1].split()})
     for stage in stages:
         STAGES[stage][0](rig)
         rig.stop_servers()

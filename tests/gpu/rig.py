@@ -24,6 +24,7 @@ MODELS = {
     "qwen": ("shaped", "shaped --tiny"),
     "dense": ("shaped --dense --merged --hollow", "shaped --tiny --dense --merged --hollow"),
     "qwen4": ("qwen4", "qwen4 --tiny"),
+    "deep-qwen4": ("qwen4 --small --layers 32 --large-encoder --residual-gain 0.3", "qwen4 --tiny"),
     "small-qwen4": ("qwen4 --small --residual-gain 0.5", "qwen4 --tiny --residual-gain 0.5"),
     "gemma": ("gemma", "gemma --small"),
 }

@@ -165,6 +165,8 @@ def main() -> None:
         "--small", action="store_true", help="the sizes that the kernels have, but few and narrow layers"
     )
     parser.add_argument("--tiny", action="store_true", help="float weights, for comparing logprobs")
+    parser.add_argument("--layers", type=int, help="other than the shape has, in a multiple of four")
+    parser.add_argument("--large-encoder", action="store_true", help="the full-size vision encoder, whatever the model")
     parser.add_argument("--merged", action="store_true", help="the same weights, with pairs of tensors as one")
     parser.add_argument("--separate-head", action="store_true", help="the MTP head in head.gguf")
     parser.add_argument("--separate-table", action="store_true", help="the n-gram table in table.gguf, for --ple")
@@ -177,11 +179,11 @@ def main() -> None:
     parser.add_argument("--residual-gain", type=float, default=0.004)
     args = parser.parse_args()
     shape = TINY if args.tiny else SMALL if args.small else Shape()
-    shape = replace(shape, rows_per_head=args.rows_per_head or shape.rows_per_head)
+    shape = replace(shape, layers=args.layers or shape.layers, rows_per_head=args.rows_per_head or shape.rows_per_head)
     args.folder.mkdir(parents=True, exist_ok=True)
     # First, so that it does not depend on the layout.
     if args.only != "model":
-        shaped.write_mmproj(args.folder / "mmproj.gguf", shape)
+        shaped.write_mmproj(args.folder / "mmproj.gguf", Shape(width=shape.width) if args.large_encoder else shape)
     if args.only != "mmproj":
         write_model(args.folder / "model.gguf", shape, args)
 

@@ -34,8 +34,17 @@ impl Frames {
         self.pages[page as usize].0
     }
 
+    /// Notes that a whole page is about to be overwritten. It comes near if a frame there has never been used.
+    pub fn fill(&mut self, page: u32) {
+        if self.near.first().is_some_and(|&(written, ..)| written == 0) {
+            self.bring_near(page);
+        } else {
+            self.touch(page);
+        }
+    }
+
     /// Notes that a page is written where it is. The result is whether that is near.
-    pub fn fill(&mut self, page: u32) -> bool {
+    fn touch(&mut self, page: u32) -> bool {
         self.clock += 1;
         let (frame, written) = &mut self.pages[page as usize];
         let is_near = self.near.remove(&(std::mem::replace(written, self.clock), Reverse(*frame), page));
@@ -44,7 +53,7 @@ impl Frames {
 
     /// Makes a page near, to be written. It stays so while fewer others are written than there are near frames.
     pub fn bring_near(&mut self, page: u32) -> Option<Exchange> {
-        if self.fill(page) {
+        if self.touch(page) {
             return None;
         }
         let (written, Reverse(near), leaving) = self.near.pop_first().expect("some frames are near");
@@ -85,8 +94,10 @@ mod tests {
                     }
                     recent.push(page);
                 }
-                prop_assert!(wanted[page as usize].is_none() || memory[frames.of(page) as usize] == wanted[page as usize]);
+                prop_assert!(is_restored || wanted[page as usize].is_none() || memory[frames.of(page) as usize] == wanted[page as usize]);
                 (memory[frames.of(page) as usize], wanted[page as usize]) = (Some(step), Some(step));
+                let mut used = (0..).zip(wanted).filter(|(_, cells)| cells.is_some());
+                prop_assert!(used.clone().count() > near || used.all(|(page, _)| (frames.of(page) as usize) < near));
                 prop_assert!(recent.iter().rev().take(near).all(|&page| (frames.of(page) as usize) < near));
             }
             for (page, cells) in (0..).zip(wanted).filter(|(_, cells)| cells.is_some()) {
