@@ -22,6 +22,7 @@ from harness.chat import Json, chat_body
 from harness.pictures import encode, noise
 from harness.rpc import protos
 from harness.usage import MIB, status_bytes
+from harness.videos import ffmpeg, watch
 from models.scripted import IDS, RED_WALL, SURE, raw
 
 CHAT = "/v1/chat/completions"
@@ -49,6 +50,14 @@ def turns(count: int) -> list[Json]:
 
 def pictures(server: Server, count: int) -> str:
     return ask(server, [user(*(noise(n + 1, (256, 256)) for n in range(count)), "Compare them.")])
+
+
+def recording(minutes: int) -> bytes:
+    return ffmpeg(f"-f lavfi -i testsrc=s=640x360:r=2:d={60 * minutes} -c:v libx264 -preset veryfast", "a.mp4")
+
+
+def video(server: Server, minutes: int) -> str:
+    return ask(server, watch(recording(minutes)), video_max_tokens=4096)
 
 
 def tools(server: Server, count: int) -> str:
@@ -143,6 +152,7 @@ def cases() -> list[Case]:
     tiny = (*models.tiny().flags, "-c", 4096, "-np", 1, "-t", 1, "--image-max-tokens", 64)
     return [
         Case("{} pictures", pictures, (10, 100), qwen),
+        Case("A video of {} minutes, in 4,096 tokens", video, (1, 10), qwen),
         Case("{} tools", tools, (20, 200), qwen),
         Case("{} messages", messages, (100, 1000), qwen),
         Case("{} messages, only rendered, by Gemma 4's template", rendering, (100, 1000), gemma),

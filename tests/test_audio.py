@@ -216,9 +216,10 @@ def test_a_bad_sound_is_refused_by_place_and_cause_and_the_next_request_works(li
 
 def test_a_server_says_what_it_takes_and_refuses_the_rest(serve, server, listener):
     deaf, blind = server, serve(*flags("whisper"))
-    for each, inputs in (deaf, ["image"]), (blind, ["audio"]), (listener, ["image", "audio"]):
+    for each, inputs in (deaf, ["image", "video"]), (blind, ["audio"]), (listener, ["image", "audio", "video"]):
         modalities = each.get("/props").json()["modalities"]
         assert (modalities["vision"], modalities["audio"]) == ("image" in inputs, "audio" in inputs)
+        assert modalities["video"] == ("video" in inputs)
         assert each.get("/v1/models").json()["data"][0]["architecture"]["input_modalities"] == ["text", *inputs]
     assert "no audio encoder" in refusal(deaf, hear(encode(chord(1))))
     assert "only sounds" in refusal(blind, [user(pictures.card())])

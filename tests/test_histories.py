@@ -98,7 +98,7 @@ def test_every_limit_that_a_conversation_can_grow_into_has_the_words_that_client
         ({"type": "image_url", "image_url": {"url": "data:image/png;base64,?"}}, "base64"),
         ({"type": "image_url", "image_url": {"url": "file://gone.png"}}, "--media-path"),
         ({"type": "file", "file": {"file_id": "file-1"}}, "file_id"),
-        ({"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}}, "video_url"),
+        ({"type": "hologram"}, "hologram"),
     ],
     ids=["damaged", "no base64", "out of reach", "stored", "unknown"],
 )

@@ -123,7 +123,7 @@ def test_bad_json_gets_a_400_that_names_the_cause(server, body, cause):
         ({"messages": [{"role": "user"}]}, "messages[0].content is required"),
         ({"messages": [{"role": "robot", "content": "hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "text", "text": 5}]}]}, "messages[0].content[0].text"),
-        ({"messages": [{"role": "user", "content": [{"type": "input_video"}]}]}, "content[0]: a part of the type"),
+        ({"messages": [{"role": "user", "content": [{"type": "hologram"}]}]}, "content[0]: a part of the type"),
         ({"temperature": "hot"}, "temperature must be a number"),
         ({"top_k": 1.5}, "top_k must be an integer"),
         ({"max_tokens": -2}, "max_tokens"),

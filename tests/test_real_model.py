@@ -7,6 +7,7 @@ import pytest
 from harness import pictures, text_part, user
 from harness.pdfs import pdf_part, scan
 from harness.rpc import protos
+from harness.videos import film, watch
 
 COLOUR = "What color is this image? Answer with one word."
 TEXT = "What text is written in this image? Answer with the text only."
@@ -50,6 +51,11 @@ def test_it_reads_a_word(vlm, ask, word):
 def test_it_reads_a_word_from_a_scanned_pdf(vlm):
     content = [pdf_part(scan(pictures.word("PLANET"))), text_part(TEXT)]
     assert plain_words(vlm.chat([{"role": "user", "content": content}]).text) == "planet"
+
+
+def test_it_reads_a_word_from_a_video(vlm):
+    video = film([pictures.word("RIVER")] * 2, options="-pix_fmt yuv420p", name="a.mp4")
+    assert plain_words(vlm.chat(watch(video, TEXT)).text) == "river"
 
 
 def test_it_says_why_mtp_is_not_active(vlm):

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use sublet_domain::TokenCount;
 use sublet_sockets::Sockets;
 use tokio::sync::watch;
 
@@ -32,6 +33,8 @@ pub struct Config {
     pub grpc_port: GrpcPort,
     /// Whether an encoder runs.
     pub vision: bool,
+    /// How videos are sampled, unless a request says otherwise.
+    pub video: Video,
     /// Whether the flags turn thinking on, also in a dialect whose requests must ask for it.
     pub thinking: bool,
     /// The model's names in the API; replies carry the first. Without any, the model's file name.
@@ -63,6 +66,17 @@ pub struct Config {
     pub sleep: Option<Sleep>,
     /// With several models, the way to them. The settings of a single model then count for nothing here.
     pub switchboard: Option<Switchboard>,
+}
+
+/// The flags for videos. What is not set follows Qwen's processor.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Video {
+    /// Frames a second. Zero takes every frame.
+    pub fps: Option<f64>,
+    /// The most tokens of a video's frames.
+    pub max_tokens: Option<TokenCount>,
+    /// The time between timestamps, for a model that has no form of its own for them.
+    pub timestamp_interval: Duration,
 }
 
 /// The gateway's way to have an idle decoder and encoder stopped.

@@ -23,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use crate::backend::Backend;
-pub use crate::config::{Config, GrpcPort, Sleep, Supervision, TlsFiles};
+pub use crate::config::{Config, GrpcPort, Sleep, Supervision, TlsFiles, Video};
 pub use crate::error::Error;
 use crate::net::{Ports, Routes};
 pub use crate::switchboard::{Listing, Order, Presence, Purpose, Reply, Served, Switchboard};

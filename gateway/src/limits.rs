@@ -12,6 +12,8 @@ pub const STORED_BYTES: usize = 256 << 20;
 pub const JSON_VALUES: usize = 2_000_000;
 /// Nesting in one JSON body. llama.cpp walks schemas and template variables recursively.
 pub const JSON_DEPTH: usize = 100;
+/// Fields of a form.
+pub const FORM_FIELDS: usize = 256;
 /// A text to tokenize. That is several times the longest context.
 pub const TOKENIZED_BYTES: usize = 8 << 20;
 /// A reply that the web page has rendered. A longer one is shown as plain text.
@@ -24,6 +26,10 @@ pub const PICTURES_AT_ONCE: usize = 4;
 pub const PAGES: usize = 100;
 /// A picture behind a URL or in a file.
 pub const FETCHED_PICTURE_BYTES: usize = 32 << 20;
+/// A video behind a URL or in a file. A phone writes 32 MiB in less than half a minute.
+pub const FETCHED_VIDEO_BYTES: usize = BODY_BYTES;
+/// The frames a second that a request may take from a video.
+pub const VIDEO_FPS: f64 = 1000.0;
 /// Fetching one picture, redirects included.
 pub const FETCH_TIME: Duration = Duration::from_secs(10);
 /// Redirects on the way to one picture.

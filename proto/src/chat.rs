@@ -2,7 +2,9 @@
 
 use bytes::Bytes;
 use serde_json::{Map, Value};
-use sublet_domain::{Chat, Error, Message, Part, Reasoning, ReasoningFormat, Role, Tool, ToolCall, ToolChoice};
+use sublet_domain::{
+    Chat, Error, MediaFile, Message, Part, Reasoning, ReasoningFormat, Role, Tool, ToolCall, ToolChoice,
+};
 
 use crate::request::Place;
 use crate::scalar::{each, enumeration, json};
@@ -108,9 +110,13 @@ pub(crate) fn parts_to_wire(parts: Vec<Part>, placements: &mut Vec<u32>) -> Vec<
 
 /// The content of `owner`, which is a path in the request.
 pub(crate) fn parts_from_wire(parts: Vec<v1::Part>, owner: &str, place: &mut Place<'_>) -> Result<Vec<Part>, Error> {
+    let mut file = |index, data, is_video| {
+        place(MediaFile { data, origin: format!("{owner}.content[{index}]"), is_video }).map(Part::Media)
+    };
     let content = parts.into_iter().enumerate().map(|(index, part)| match part.kind {
         Some(part::Kind::Text(text)) => Ok(Part::Text(text)),
-        Some(part::Kind::Image(data)) => place(data, format!("{owner}.content[{index}]")).map(Part::Media),
+        Some(part::Kind::Image(data)) => file(index, data, false),
+        Some(part::Kind::Video(data)) => file(index, data, true),
         None => Err(Error::Invalid(format!("{owner}.content[{index}] has neither text nor image"))),
     });
     content.collect()

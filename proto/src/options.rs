@@ -30,6 +30,8 @@ impl From<Options> for v1::Options {
             slot: options.slot,
             report_progress: options.report_progress,
             max_draft: options.max_draft,
+            video_fps: options.video_fps,
+            video_max_tokens: options.video_max_tokens.map(|count| count.0),
             drafters: options
                 .drafters
                 .map(|kinds| v1::Strings { items: kinds.iter().map(|kind| kind.name().into()).collect() }),
@@ -66,6 +68,8 @@ impl TryFrom<v1::Options> for Options {
             cache_prompt: options.cache_prompt,
             slot: options.slot,
             stream: false,
+            video_fps: options.video_fps,
+            video_max_tokens: options.video_max_tokens.map(TokenCount),
             report_progress: options.report_progress,
             max_draft: options.max_draft,
             drafters: options

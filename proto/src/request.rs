@@ -7,8 +7,8 @@ use crate::chat;
 use crate::scalar::each;
 use crate::v1::{self, prepared_request, prompt_part};
 
-/// Given an `image` part's bytes and where the request holds it, tells its index among the request's media.
-pub(crate) type Place<'a> = dyn FnMut(Bytes, String) -> Result<usize, Error> + 'a;
+/// Given the file of an `image` or a `video` part, tells its index among the request's media.
+pub(crate) type Place<'a> = dyn FnMut(MediaFile) -> Result<usize, Error> + 'a;
 
 impl From<Request<Media>> for v1::PreparedRequest {
     fn from(request: Request<Media>) -> Self {
@@ -42,10 +42,10 @@ impl TryFrom<v1::PreparedRequest> for Request<Media> {
 
     /// Every index in the result points into `media`.
     fn try_from(request: v1::PreparedRequest) -> Result<Self, Error> {
-        let media: Vec<Media> = request.media.into_iter().map(Media::try_from).collect::<Result<_, _>>()?;
+        let media = crate::media::from_wire(request.media)?;
         let mut placements = request.placements.into_iter().map(|index| index as usize);
         let input = request.input.ok_or_else(|| Error::Invalid("the request has no input".into()))?;
-        let (input, options) = input_from_wire(input, &mut |_, origin| {
+        let (input, options) = input_from_wire(input, &mut |MediaFile { origin, .. }| {
             let index = placements.next().filter(|&index| index < media.len());
             index.ok_or_else(|| Error::Invalid(format!("{origin} points to no picture")))
         })?;
@@ -81,8 +81,8 @@ impl v1::Passage {
     /// The passage, which the request holds at the path `owner`.
     pub fn read(self, owner: &str) -> Result<Passage, Error> {
         let mut media = Vec::new();
-        let content = chat::parts_from_wire(self.content, owner, &mut |data, origin| {
-            media.push(MediaFile { data, origin });
+        let content = chat::parts_from_wire(self.content, owner, &mut |file| {
+            media.push(file);
             Ok(media.len() - 1)
         })?;
         Ok(Passage { content, media })
@@ -99,8 +99,8 @@ impl TryFrom<v1::EmbedRequest> for Request {
 
 fn with_files(input: prepared_request::Input) -> Result<Request, Error> {
     let mut media = Vec::new();
-    let (input, options) = input_from_wire(input, &mut |data, origin| {
-        media.push(MediaFile { data, origin });
+    let (input, options) = input_from_wire(input, &mut |file| {
+        media.push(file);
         Ok(media.len() - 1)
     })?;
     Ok(Request { input, media, options })
@@ -139,10 +139,12 @@ fn part_to_wire(part: RawPart, placements: &mut Vec<u32>) -> v1::PromptPart {
 }
 
 fn part_from_wire(part: v1::PromptPart, at: usize, place: &mut Place<'_>) -> Result<RawPart, Error> {
+    let mut file = |data, is_video| place(MediaFile { data, origin: format!("prompt[{at}]"), is_video });
     match part.kind {
         Some(prompt_part::Kind::Text(text)) => Ok(RawPart::Text(text)),
         Some(prompt_part::Kind::Tokens(tokens)) => Ok(RawPart::Tokens(tokens.into())),
-        Some(prompt_part::Kind::Image(data)) => place(data, format!("prompt[{at}]")).map(RawPart::Media),
+        Some(prompt_part::Kind::Image(data)) => file(data, false).map(RawPart::Media),
+        Some(prompt_part::Kind::Video(data)) => file(data, true).map(RawPart::Media),
         None => Err(Error::Invalid(format!("prompt[{at}] has no text, image or tokens"))),
     }
 }

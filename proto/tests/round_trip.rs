@@ -60,11 +60,13 @@ prop_compose! {
         time_limit in option::of(any::<u32>().prop_map(|ms| std::time::Duration::from_millis(ms.into()))),
         drafters in option::of(prop::sample::subsequence(&sublet_domain::DrafterKind::ALL, 0..=3)),
         adapters in vec((any::<u32>(), -4.0..4.0_f32).prop_map(|(id, scale)| sublet_domain::AdapterScale { id, scale }), 0..3),
-        (model, least_indent) in (TEXT, any::<u32>()),
+        (model, least_indent, video_fps, video_max_tokens) in
+            (TEXT, any::<u32>(), option::of(0.0..60.0), option::of(count())),
     ) -> Options {
         Options {
             sampling, max_tokens, stop, constraint, logprobs, post_sampling_probs, cache_prompt, slot, stream,
-            report_progress, max_draft, time_limit, drafters, adapters, model, least_indent,
+            report_progress, max_draft, time_limit, drafters, adapters, model, least_indent, video_fps,
+            video_max_tokens,
         }
     }
 }
@@ -117,7 +119,7 @@ fn media() -> impl Strategy<Value = Media> {
     let grid = (count(), option::of(1..99_u32), any::<bool>());
     let grid = grid.prop_map(|(tokens, columns, bidirectional)| Segment::Rows(Grid { tokens, columns, bidirectional }));
     (any::<[u8; 32]>(), vec(prop_oneof![tokens().prop_map(Segment::Tokens), grid], 0..4), TEXT)
-        .prop_map(|(id, layout, data)| Media { id: MediaId(id), layout, data: data.into() })
+        .prop_map(|(id, layout, data)| Media { id: MediaId(id), layout, data: data.into(), clip: None })
 }
 
 fn input() -> impl Strategy<Value = Input> {

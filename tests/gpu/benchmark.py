@@ -13,11 +13,14 @@ from statistics import median
 from gpu import disk, profiling, qwen4, starting
 from gpu.rig import Rig, argument_parser
 from gpu.servers import Json, Server, letters, new_image, text
+from gpu.video import Video
 from harness.chat import picture_part
 from harness.pictures import data_url, encode
 
 # What a 24 GB card has free, and an RTX 3090 that drives no display.
 FREE_MIB, DENSE_FREE_MIB = 22_300, 24_100
+# What the check of a card allows too.
+BEYOND_PLAN_MIB = 128
 CACHE = "-ctk q4_0 -ctv q4_0"
 QWEN = f"{CACHE} -fa on --spec-type draft-mtp --spec-draft-n-max 3"
 # With 80 GB free the plan would keep the encoder resident.
@@ -26,7 +29,7 @@ PEER = "-ngl 99 --fit off -bs"
 DEPTHS = 32768, 131072, 245760
 # Each part with its model.
 PARTS = {"dense": "dense", "short": "qwen", "long": "qwen", "four": "qwen", "gemma": "gemma", "profile": "qwen"}
-PARTS |= {"qwen4": "qwen4", "million": "qwen4", "disk": "qwen", "start": "qwen"}
+PARTS |= {"qwen4": "qwen4", "million": "qwen4", "disk": "qwen", "start": "qwen", "video": "qwen"}
 Figures = dict[str, float]
 
 
@@ -147,7 +150,12 @@ class Benchmark:
     def one_slot(self) -> None:
         works = [self.short, self.pictures, self.samplers] * ("short" in self.args.parts)
         works += [self.long] * ("long" in self.args.parts)
-        peak = self.compare("Qwen, one slot", *self.qwen_flags(1), *works)["peak memory, MiB"]
+        if "video" in self.args.parts:
+            works = [Video(self.rig, self.args.runs).first_token, *works]
+        figures = self.compare("Qwen, one slot", *self.qwen_flags(1), *works)
+        peak, planned = figures["peak memory, MiB"], figures.get("planned memory, MiB", FREE_MIB)
+        if "video" in self.args.parts and not self.rig.on_cpu and peak > planned + BEYOND_PLAN_MIB:
+            raise AssertionError(f"Sublet has taken {peak} MiB, and planned {planned}")
         if peak > FREE_MIB:
             raise AssertionError(f"Sublet has taken {peak} MiB of {FREE_MIB}")
 
@@ -225,6 +233,7 @@ class Benchmark:
         steps: dict[str, Callable[[], object]] = {"short": self.one_slot, "long": self.one_slot, "four": self.four}
         steps |= {"gemma": self.gemma, "dense": self.dense, "profile": partial(profiling.profile, self.rig)}
         steps |= {"qwen4": self.qwen4, "million": self.million, "disk": self.disk_cache, "start": self.starts}
+        steps |= {"video": self.one_slot}
         for step, part in {steps[part]: part for part in self.args.parts}.items():
             self.rig.attempt(part, step)
             self.rig.stop_servers()
@@ -234,7 +243,9 @@ class Benchmark:
 
 def main() -> None:
     parser = argument_parser(__doc__, seconds=540)
-    parser.add_argument("parts", nargs="+", choices=PARTS, help="in this order; short and long share their servers")
+    parser.add_argument(
+        "parts", nargs="+", choices=PARTS, help="in this order; short, long and video share their servers"
+    )
     parser.add_argument("--peer", type=Path, help="llama-server; without it Sublet is measured alone")
     parser.add_argument("--peer-ub", type=int, default=2048, help="its micro-batch for Qwen")
     parser.add_argument("--runs", type=int, default=3, help="of each measure but the agents and the reading")

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use sublet_domain::{Chat, Error, Input, Request, SamplingChanges, ToolChoice};
+use sublet_domain::{Chat, Error, Input, Request, SamplingChanges, ToolChoice, VideoSampling};
 
 use crate::limits;
 
@@ -14,6 +14,8 @@ pub fn check<M>(request: &mut Request<M>) -> Result<(), Error> {
         check_chat(chat)?;
     }
     within(request.options.logprobs, 0..=limits::ALTERNATIVES, "the number of top logprobs")?;
+    within(request.options.video_fps, 0.0..=limits::VIDEO_FPS, "video_fps")?;
+    within(request.options.video_max_tokens.map(|count| count.0), 1..=VideoSampling::MOST_TOKENS, "video_max_tokens")?;
     for adapter in &request.options.adapters {
         within(Some(adapter.scale), -limits::ADAPTER_SCALE..=limits::ADAPTER_SCALE, "an adapter's scale")?;
     }

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use sublet_domain::Error;
+use sublet_proto::v1;
 
 use super::Backend;
 use super::omissions::Piece;
@@ -15,7 +16,8 @@ impl Backend {
         let pages = self.pdfs.pages(file, sees).await?;
         memory::charge(pages.iter().map(|page| page.size()).sum())?;
         let files = Vec::from_iter(pages.iter().filter_map(|page| page.picture.clone()));
-        let pictures = stream::iter(files).map(|file| self.show_medium(file));
+        let pictures =
+            stream::iter(files).map(|file| self.show_medium(v1::PrepareRequest { data: file, ..Default::default() }));
         let mut pictures = pictures.buffered(limits::PICTURES_AT_ONCE).try_collect::<Vec<_>>().await?.into_iter();
 
         let (mut pieces, mut text) = (Vec::new(), format!("\n{heading}"));

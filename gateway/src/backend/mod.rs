@@ -10,6 +10,7 @@ mod rerank;
 mod results;
 mod sleep;
 mod span;
+mod transcribe;
 
 use std::iter::repeat_n;
 use std::path::Path;
@@ -30,6 +31,7 @@ use tracing::Instrument;
 use self::replies::Started;
 pub use self::replies::{Replies, Reply};
 pub use self::rerank::Search;
+pub use self::transcribe::Transcription;
 use crate::log::{self, ReplyLine};
 use crate::pdf::Pdfs;
 use crate::pictures::{Loader, Picture};
@@ -74,7 +76,7 @@ impl Backend {
     /// Starts `choices` replies to each request. A request's replies have neighbouring indices.
     pub async fn generate(&self, requests: Vec<Request<Media>>, choices: usize) -> Result<Replies, Error> {
         // The decoder keeps the files of each choice.
-        let files = requests.iter().flat_map(|request| &request.media).map(|media| media.data.len());
+        let files = requests.iter().flat_map(|request| &request.media).map(Media::own_bytes);
         memory::charge(files.sum::<usize>() * choices.saturating_sub(1))?;
         let awake = self.awake().await;
         let default_seed = if choices > 1 { Some(self.model().await?.sampling.seed) } else { None };

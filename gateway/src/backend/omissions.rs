@@ -26,7 +26,7 @@ impl Piece {
     pub fn size(&self) -> usize {
         match self {
             Self::Text(text) => text.len(),
-            Self::Medium(medium) => medium.data.len(),
+            Self::Medium(medium) => medium.own_bytes(),
         }
     }
 }
@@ -57,6 +57,11 @@ impl Omissions {
             picture.source = Source::Unshowable(format!("the conversation has more than {limit} pictures and sounds"));
         }
         Ok(Self { optional, origins, outcomes: Vec::new() })
+    }
+
+    /// For each medium, whether a note may take its place.
+    pub fn may_omit(&self) -> Vec<bool> {
+        (0..self.origins.len()).map(|index| self.optional.contains(&index)).collect()
     }
 
     /// Takes the outcome of the next medium, and fails if the request must.

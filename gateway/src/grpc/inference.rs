@@ -10,7 +10,7 @@ use sublet_proto::v1::inference_server::Inference;
 use sublet_proto::{to_status, v1};
 use tonic::{Request, Response, Status};
 
-use crate::backend::{Backend, Search};
+use crate::backend::{Backend, Replies, Search, Transcription};
 use crate::switchboard::{Hold, Order, Purpose, Switchboard};
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -34,6 +34,17 @@ impl Deref for Chosen {
     fn deref(&self) -> &Backend {
         &self.backend
     }
+}
+
+async fn joined(replies: Replies, with_tokens: bool) -> Result<v1::Reply, Error> {
+    let reply = replies.single().await?;
+    Ok(v1::Reply {
+        content: reply.content,
+        reasoning: reply.reasoning,
+        tool_calls: reply.tool_calls.into_iter().map(Into::into).collect(),
+        tokens: reply.tokens.into_iter().filter(|_| with_tokens).map(Into::into).collect(),
+        summary: Some(reply.summary.into()),
+    })
 }
 
 impl Service {
@@ -73,14 +84,7 @@ impl Service {
         let request = request.try_into()?;
         let with_tokens = request.options.logprobs.is_some();
         let model = self.worker(&request.options.model).await?;
-        let reply = model.reply(request).await?.single().await?;
-        Ok(v1::Reply {
-            content: reply.content,
-            reasoning: reply.reasoning,
-            tool_calls: reply.tool_calls.into_iter().map(Into::into).collect(),
-            tokens: reply.tokens.into_iter().filter(|_| with_tokens).map(Into::into).collect(),
-            summary: Some(reply.summary.into()),
-        })
+        joined(model.reply(request).await?, with_tokens).await
     }
 
     async fn streamed(&self, request: impl TryInto<domain::Request, Error = Error>) -> Result<Events, Error> {
@@ -168,6 +172,17 @@ impl Inference for Service {
                 .await?
                 .rerank(Search { query, documents, top_n, options: domain::Options::default() })
                 .await
+        })
+        .await
+    }
+
+    async fn transcribe(&self, request: Request<v1::TranscribeRequest>) -> Answer<v1::Reply> {
+        let v1::TranscribeRequest { file, prompt, language, options } = request.into_inner();
+        answer(async {
+            let options = domain::Options::try_from(options.unwrap_or_default())?;
+            let with_tokens = options.logprobs.is_some();
+            let model = self.worker(&options.model).await?;
+            joined(model.transcribe(Transcription { file, prompt, language, options }).await?, with_tokens).await
         })
         .await
     }

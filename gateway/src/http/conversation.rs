@@ -64,6 +64,13 @@ impl Conversation {
         self.linked(&url, part)
     }
 
+    /// Takes llama-server's `input_video` part, or vLLM's `video_url`.
+    pub fn video(&mut self, part: &Field) -> Result<Part, Error> {
+        let video = part.first_of(&["video_url", part.get("type")?])?;
+        let url = if video.value.is_string() { video } else { video.first_of(&["data", "url"])? };
+        Ok(self.medium(Source::from_url(url.read()?), Kind::Video, part))
+    }
+
     /// Takes the picture or sound at `url`, for which `part` may have a file's id instead.
     pub fn linked(&mut self, url: &Field, part: &Field) -> Result<Part, Error> {
         if url.is_missing() && !part.at("file_id")?.is_missing() {
@@ -95,7 +102,8 @@ impl Conversation {
                 None => {}
             }
         }
-        self.medium(source, Kind::Document { heading }, part)
+        let is_video = Kind::labelled_in(url) == Kind::Video;
+        self.medium(source, if is_video { Kind::Video } else { Kind::Document { heading } }, part)
     }
 
     pub fn stored_file(&mut self, part: &Field) -> Part {

@@ -10,6 +10,7 @@ mod conversation;
 mod count;
 mod error;
 mod field;
+mod form;
 mod layers;
 mod markdown;
 mod metrics;
@@ -84,6 +85,7 @@ fn of_a_model(config: &Config) -> Router<Arc<Backend>> {
         .route("/chat/completions/input_tokens", post(openai::count_tokens))
         .route("/responses", post(responses::create))
         .route("/responses/input_tokens", post(responses::count_tokens))
+        .route("/audio/transcriptions", post(openai::transcribe))
         .route("/rerank", post(native::rerank))
         .route("/reranking", post(native::rerank));
     Router::new()

@@ -41,6 +41,8 @@ pub fn options(body: &Field) -> Result<Options, Error> {
         report_progress: body.or_default::<bool>("return_progress")? && stream,
         max_draft: body.get("speculative.n_max")?,
         drafters: drafters(&body.at("speculative.type")?)?,
+        video_fps: video_fps(body)?,
+        video_max_tokens: body.get::<Option<u32>>("video_max_tokens")?.map(TokenCount),
         ..adapters(body)?
     })
 }
@@ -53,6 +55,13 @@ pub fn adapters(body: &Field) -> Result<Options, Error> {
         model: body.or_default("model")?,
         ..Options::default()
     })
+}
+
+/// Qwen's model cards give it under vLLM's name.
+fn video_fps(body: &Field) -> Result<Option<f64>, Error> {
+    let own = body.at("video_fps")?;
+    let field = if own.is_missing() { body.at("mm_processor_kwargs")?.at("fps")? } else { own };
+    field.read::<Option<f32>>().map(|_| field.value.as_f64())
 }
 
 fn drafters(field: &Field) -> Result<Option<Vec<DrafterKind>>, Error> {

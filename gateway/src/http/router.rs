@@ -18,6 +18,7 @@ use sublet_domain::Error;
 use tower::ServiceExt;
 
 use super::error::ApiError;
+use super::form::Form;
 use super::{Answer, body, page, report, status};
 use crate::backend::Backend;
 use crate::switchboard::{Listing, Order, Purpose, Switchboard};
@@ -64,7 +65,10 @@ pub async fn layer(
     Ok(response.map(|reply| Body::new(reply.map_err(move |error| (error, &hold).0))))
 }
 
-async fn named_in(_headers: &HeaderMap, body: Bytes) -> Result<String, Error> {
+async fn named_in(headers: &HeaderMap, body: Bytes) -> Result<String, Error> {
+    if let Some(form) = Form::read(headers, body.clone()).await? {
+        return Ok(form.fields.get("model").and_then(Value::as_str).unwrap_or_default().to_owned());
+    }
     if body.is_empty() { Ok(String::new()) } else { body::read(body, |body| body.or_default("model")).await }
 }
 

@@ -35,7 +35,7 @@ pub async fn models(State(backend): Shared) -> Answer<Json<Value>> {
 /// A model in OpenAI's list. Of one that is not loaded, only `has_mmproj` is known.
 pub fn entry(id: &str, aliases: &[String], loaded: Option<&ModelInfo>, has_mmproj: bool) -> Value {
     let (vision, audio) = loaded.map_or((has_mmproj, false), |model| (model.vision, model.audio));
-    let inputs = [("text", true), ("image", vision), ("audio", audio)];
+    let inputs = [("text", true), ("image", vision), ("audio", audio), ("video", vision)];
     let inputs: Vec<_> = inputs.into_iter().filter_map(|(name, is_taken)| is_taken.then_some(name)).collect();
     let mut entry = json!({
         "id": id,
@@ -68,7 +68,7 @@ pub async fn props(State(backend): Shared) -> Answer<Json<Value>> {
         "total_slots": model.slots,
         "model_alias": backend.name().await?,
         "model_path": model.path,
-        "modalities": { "vision": model.vision, "audio": model.audio, "video": false, "pdf": true },
+        "modalities": { "vision": model.vision, "audio": model.audio, "video": model.vision, "pdf": true },
         "media_marker": MEDIA_MARKER,
         "endpoint_slots": backend.config.slots_endpoint,
         "endpoint_metrics": backend.config.metrics,

@@ -12,7 +12,7 @@ use sublet_domain::Error;
 use self::local::Folder;
 use self::remote::Web;
 pub use self::source::{Kind, Picture, Source, as_text, is_pdf};
-use crate::{Config, memory};
+use crate::{Config, limits};
 
 /// Loads pictures from the places that the flags allow.
 pub struct Loader {
@@ -26,23 +26,21 @@ impl Loader {
         Ok(Self { folder, web: Web::new(config.allow_private_urls) })
     }
 
-    pub async fn load(&self, source: Source) -> Result<Bytes, Error> {
-        let came_in_the_body = matches!(source, Source::Inline(_));
-        let data = match (source, &self.folder) {
+    /// What does not come in the body is charged to the request as it arrives.
+    pub async fn load(&self, source: Source, kind: &Kind) -> Result<Bytes, Error> {
+        let limit = if *kind == Kind::Video { limits::FETCHED_VIDEO_BYTES } else { limits::FETCHED_PICTURE_BYTES };
+        match (source, &self.folder) {
             (Source::Inline(data), _) => Ok(data),
-            (Source::File(path), Some(folder)) => folder.read(&path).await,
-            (Source::File(_), None) => Err("file:// URLs need a server started with --media-path".to_owned()),
-            (Source::Web(url), _) => self.web.fetch(&url).await,
-            (Source::Unshowable(cause), _) => Err(cause),
-        };
-        let data = data.map_err(Error::Invalid)?;
-        if !came_in_the_body {
-            memory::charge(data.len())?;
+            (Source::File(path), Some(folder)) => folder.read(&path, limit).await,
+            (Source::File(_), None) => {
+                Err(Error::Invalid("file:// URLs need a server started with --media-path".into()))
+            }
+            (Source::Web(url), _) => self.web.fetch(&url, limit).await,
+            (Source::Unshowable(cause), _) => Err(Error::Invalid(cause)),
         }
-        Ok(data)
     }
 }
 
-fn too_large() -> String {
-    format!("the picture is larger than the limit of {} MiB", crate::limits::FETCHED_PICTURE_BYTES >> 20)
+fn too_large(limit: usize) -> Error {
+    Error::Invalid(format!("the file is larger than the limit of {} MiB", limit >> 20))
 }

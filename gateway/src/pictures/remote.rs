@@ -8,10 +8,11 @@ use bytes::{Bytes, BytesMut};
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::redirect::Policy;
 use reqwest::{Client, Url};
+use sublet_domain::Error as Refusal;
 
 use super::address::is_public;
 use super::too_large;
-use crate::limits;
+use crate::{limits, memory};
 
 const PRIVATE: &str = "its address is private or local, which needs a server started with --media-allow-private-urls";
 
@@ -26,28 +27,27 @@ impl Web {
         Self { allow_private, client: OnceLock::new() }
     }
 
-    pub async fn fetch(&self, url: &str) -> Result<Bytes, String> {
-        let url = Url::parse(url).map_err(|cause| format!("the picture's URL is not valid: {cause}"))?;
-        self.download(url).await.map_err(|cause| format!("cannot fetch the picture: {cause}"))
-    }
-
-    async fn download(&self, url: Url) -> Result<Bytes, String> {
+    pub async fn fetch(&self, url: &str, limit: usize) -> Result<Bytes, Refusal> {
+        let url = Url::parse(url).map_err(|cause| Refusal::Invalid(format!("the file's URL is not valid: {cause}")))?;
+        let failed = |cause: &str| Refusal::Invalid(format!("cannot fetch the file: {cause}"));
         if !self.allow_private && spells_private_address(&url) {
-            return Err(PRIVATE.to_owned());
+            return Err(failed(PRIVATE));
         }
-        let client = self.client.get_or_init(|| client(self.allow_private).map_err(root_cause)).as_ref()?;
-        let mut response = client.get(url).send().await.map_err(root_cause)?;
+        let client = self.client.get_or_init(|| client(self.allow_private).map_err(root_cause));
+        let request = client.as_ref().map_err(|cause| failed(cause))?.get(url);
+        let mut response = request.send().await.map_err(|error| failed(&root_cause(error)))?;
         if !response.status().is_success() {
-            return Err(format!("its server answered {}", response.status()));
+            return Err(failed(&format!("its server answered {}", response.status())));
         }
-        if response.content_length().is_some_and(|length| length > limits::FETCHED_PICTURE_BYTES as u64) {
-            return Err(too_large());
+        if response.content_length().is_some_and(|length| length > limit as u64) {
+            return Err(too_large(limit));
         }
         let mut data = BytesMut::new();
-        while let Some(chunk) = response.chunk().await.map_err(root_cause)? {
-            if data.len() + chunk.len() > limits::FETCHED_PICTURE_BYTES {
-                return Err(too_large());
+        while let Some(chunk) = response.chunk().await.map_err(|error| failed(&root_cause(error)))? {
+            if data.len() + chunk.len() > limit {
+                return Err(too_large(limit));
             }
+            memory::charge(chunk.len())?;
             data.extend_from_slice(&chunk);
         }
         Ok(data.freeze())
@@ -112,7 +112,7 @@ mod tests {
 
     use super::*;
 
-    /// No public host is at hand, so the guarded client is pointed at loopback, which `download` would never do.
+    /// No public host is at hand, so the guarded client is pointed at loopback, which `fetch` would never do.
     #[tokio::test]
     async fn a_redirect_to_a_local_address_is_not_followed() {
         let inner = TcpListener::bind("127.0.0.1:0").unwrap();

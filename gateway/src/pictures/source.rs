@@ -19,7 +19,11 @@ pub struct Picture {
 pub enum Kind {
     /// A picture, a sound or a PDF.
     Unstated,
-    /// One of those or a text. The lines of the heading name it to the model.
+    /// One of those, but an MP4 or a WebM file counts for its frames and not for its sound, and so does a GIF.
+    Video,
+    /// A sound, and nothing else.
+    Sound,
+    /// A picture, a sound, a PDF or a text. The lines of the heading name it to the model.
     Document { heading: String },
 }
 
@@ -32,6 +36,13 @@ pub enum Source {
     Web(String),
     /// Nothing that a model could be shown, for this reason.
     Unshowable(String),
+}
+
+impl Kind {
+    /// For a place that takes any medium. Only a data URL's label tells a video from a sound in the same container.
+    pub fn labelled_in(url: &str) -> Self {
+        if url.starts_with("data:video/") { Self::Video } else { Self::Unstated }
+    }
 }
 
 impl Source {
@@ -54,7 +65,8 @@ impl Source {
 
 impl From<MediaFile> for Picture {
     fn from(file: MediaFile) -> Self {
-        Self { source: Source::Inline(file.data), origin: file.origin, kind: Kind::Unstated }
+        let kind = if file.is_video { Kind::Video } else { Kind::Unstated };
+        Self { source: Source::Inline(file.data), origin: file.origin, kind }
     }
 }
 

@@ -52,7 +52,7 @@ impl EncoderClient {
     }
 
     async fn call(&self, media: &Media, data: bytes::Bytes) -> Result<Embeddings, Status> {
-        let request = EncodeRequest { id: media.id.0.to_vec().into(), data };
+        let request = EncodeRequest { id: media.id.0.to_vec().into(), data, clip: media.clip.map(Into::into) };
         let mut client = encoder_client::EncoderClient::new(self.channel.clone());
         let mut pieces = client.encode(sublet_telemetry::traced(request)).await?.into_inner();
         let (mut values, mut cost) = (Vec::new(), None);

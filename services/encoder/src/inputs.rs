@@ -14,7 +14,7 @@ use crate::fit::{fit, size_of_picture};
 use crate::{Limits, Reader, decode, reader, sound};
 
 /// Layouts are small, and spare every later turn of a chat the decoding of its old files.
-const LAYOUT_CACHE: Bytes = Bytes::mib(16);
+pub(crate) const LAYOUT_CACHE: Bytes = Bytes::mib(16);
 /// Files wait here to be encoded. Those of a request that left stay until they are pushed out.
 const DECODED_CACHE: Bytes = Bytes::mib(256);
 /// Each decoding can hold a few times the pixel limit in bytes.
@@ -40,6 +40,11 @@ enum Decoded {
 
 pub(crate) fn id_of(file: &[u8]) -> MediaId {
     MediaId(blake3::hash(file).into())
+}
+
+pub(crate) fn size_of_layout(layout: &[Segment]) -> usize {
+    let text = |segment: &Segment| if let Segment::Tokens(tokens) = segment { size_of_val(&tokens[..]) } else { 0 };
+    size_of_val(layout) + layout.iter().map(text).sum::<usize>()
 }
 
 impl Inputs {
@@ -72,10 +77,7 @@ impl Inputs {
                 Decoded::Sound(sound, size) => (inputs.preprocessor.layout_of(sound), *size),
             };
             let layout = layout.map_err(refusal)?;
-            let text =
-                |segment: &Segment| if let Segment::Tokens(tokens) = segment { size_of_val(&tokens[..]) } else { 0 };
-            let size = size_of_val(&layout[..]) + layout.iter().map(text).sum::<usize>();
-            inputs.layouts.insert(id, layout.clone(), Bytes::of(size));
+            inputs.layouts.insert(id, layout.clone(), Bytes::of(size_of_layout(&layout)));
             inputs.decoded.insert(id, Arc::new(decoded), Bytes::of(content));
             Ok(layout)
         })
@@ -111,7 +113,7 @@ impl Inputs {
         let hearing = self.sound_piece.zip(self.preprocessor.sample_rate());
         match (sound::format_of(&file), self.picture_piece, hearing) {
             (Some(_), _, None) => {
-                refuse("the file is a sound or a video, and this model's mmproj has no audio encoder".into())
+                refuse("this model's mmproj has no audio encoder; if the file is a video, send it as one".into())
             }
             (Some(format), _, Some((piece, rate))) => {
                 let samples = sound::decode(file, format, rate, self.limits.sound)?;

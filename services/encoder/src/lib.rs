@@ -1,4 +1,4 @@
-//! The encoder service: pictures and sounds in, embeddings out.
+//! The encoder service: pictures, videos and sounds in, embeddings out.
 
 mod config;
 mod decode;
@@ -12,6 +12,7 @@ mod reader;
 mod service;
 mod sound;
 mod start;
+mod video;
 mod worker;
 
 pub use config::{Config, Limits, Mode};

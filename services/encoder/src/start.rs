@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sublet_domain::TokenCount;
+use sublet_domain::{Modality, TokenCount};
 use sublet_kernels::Forms;
 use sublet_llama::{Model, PictureSize, Preprocessor, Projector};
 use sublet_proto::v1::encoder_server::EncoderServer;
@@ -16,7 +16,8 @@ use tonic_health::server::HealthReporter;
 use crate::embeddings::Embeddings;
 use crate::inputs::Inputs;
 use crate::lessee::Lessee;
-use crate::service::EncoderService;
+use crate::service::{EncoderService, Parts};
+use crate::video::Videos;
 use crate::worker::{Task, Worker};
 use crate::{Config, Error, Mode};
 
@@ -54,7 +55,11 @@ async fn work(
 
     let (tasks, queue) = mpsc::channel(1);
     let inputs = Arc::new(Inputs::new(&projector, config.limits, config.reader));
-    service.ready(Arc::clone(&inputs), Embeddings::new(inputs, tasks.clone(), config.limits.embedding_cache));
+    let picture_piece = projector.needs(Modality::Vision).map(|needs| needs.largest_piece);
+    let videos = Arc::new(Videos::new(projector.preprocessor(), picture_piece, config.limits));
+    let cache = config.limits.embedding_cache;
+    let embeddings = Arc::new(Embeddings::new(Arc::clone(&inputs), Arc::clone(&videos), tasks.clone(), cache));
+    service.ready(Parts { inputs, videos, embeddings });
     let (lessee, attaching) = config.mode.borrows().then(|| Lessee::new(config.sockets, device)).unzip();
     if device == Device::Cuda {
         let (warming, stop) = (warm_up(projector.preprocessor(), lessee.clone(), tasks), stop.clone());

@@ -33,12 +33,18 @@ pub fn private_sockets() -> Result<Sockets, Error> {
 
 impl Settings {
     pub fn gateway(&self) -> Result<sublet_gateway::Config, Error> {
-        self.flags.serving.config(
+        let config = self.flags.serving.config(
             &self.sockets,
             self.files.mmproj.is_some(),
             self.flags.chat.thinks(),
             self.flags.process.drain(),
-        )
+        )?;
+        let video = sublet_gateway::Video {
+            fps: self.flags.vision.video_fps,
+            max_tokens: self.flags.vision.video_max_tokens.0.map(TokenCount),
+            timestamp_interval: Duration::from_millis(self.flags.vision.video_timestamp_interval.into()),
+        };
+        Ok(sublet_gateway::Config { video, ..config })
     }
 
     /// With the experts of the first `host_experts` layers in host memory.

@@ -1,4 +1,4 @@
-//! Pictures and sounds, from a file's bytes to the rows that the language model reads.
+//! Pictures, videos and sounds, from a file's bytes to the rows that the language model reads.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,6 +21,8 @@ pub struct MediaFile {
     pub data: bytes::Bytes,
     /// Where the request holds it, for error messages: `messages[1].content[0]`.
     pub origin: String,
+    /// Whether it was sent as a video. Otherwise an MP4 or WebM file counts for its sound.
+    pub is_video: bool,
 }
 
 /// The hash of a file's content.
@@ -36,6 +38,30 @@ pub struct Media {
     pub layout: Vec<Segment>,
     /// The file again, for an encoder that has evicted it or was restarted.
     pub data: bytes::Bytes,
+    /// Which part of a video it is.
+    pub clip: Option<Clip>,
+}
+
+/// A stretch of a video. Each is a medium of its own, so that the first is read while later ones are decoded.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Clip {
+    /// The hash of the file and of `sampling`.
+    pub video: MediaId,
+    /// How the video's frames were chosen.
+    pub sampling: VideoSampling,
+    /// Its place among the video's clips.
+    pub index: u32,
+}
+
+/// How many frames of a video the model sees, and how large.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct VideoSampling {
+    /// Frames a second. Zero takes every frame.
+    pub fps: f64,
+    /// The most tokens of all frames together.
+    pub max_tokens: TokenCount,
+    /// The time between timestamps, for a model that has no form of its own for them. Zero gives none.
+    pub timestamp_interval: Duration,
 }
 
 /// A stretch of a medium's layout.
@@ -81,6 +107,23 @@ pub struct EncodeCost {
     pub lease_out: Duration,
     /// The weights copied into the arena.
     pub uploaded: Bytes,
+}
+
+impl Media {
+    /// Whether it is a later clip of a video, whose file is that of the medium before it.
+    pub fn shares_file(&self) -> bool {
+        self.clip.is_some_and(|clip| clip.index > 0)
+    }
+
+    /// The size of its file, which a video's clips count once.
+    pub fn own_bytes(&self) -> usize {
+        if self.shares_file() { 0 } else { self.data.len() }
+    }
+}
+
+impl VideoSampling {
+    /// The largest budget. The frames that wait to be encoded take 6 kB a token.
+    pub const MOST_TOKENS: u32 = 1 << 16;
 }
 
 impl Segment {

@@ -107,6 +107,10 @@ pub struct Options {
     pub max_draft: Option<u32>,
     /// Which of the server's drafters may draft for this reply.
     pub drafters: Option<Vec<DrafterKind>>,
+    /// The frames a second to take from its videos. Zero takes every frame.
+    pub video_fps: Option<f64>,
+    /// The most tokens of each video's frames.
+    pub video_max_tokens: Option<TokenCount>,
     /// The LoRA adapters to apply, and no others.
     pub adapters: Vec<AdapterScale>,
     /// The model that the caller names. Without `adapters`, an adapter's name chooses it.

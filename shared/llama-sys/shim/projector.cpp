@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <stdexcept>
+#include <vector>
 
 #include "error.hpp"
 #include "executor.hpp"
@@ -55,11 +56,16 @@ void follow_upload(sublet::Execution & execution, sublet_placement * placement) 
     };
 }
 
-mtmd_input_chunks * cut(const sublet_projector * projector, const mtmd::bitmap_ptr & bitmap) {
+mtmd_input_chunks * cut(const sublet_projector * projector, std::initializer_list<mtmd_input_part> parts) {
     mtmd::input_chunks_ptr chunks(mtmd_input_chunks_init());
-    const mtmd_input_part medium{nullptr, bitmap.get()};
-    const mtmd_input_part * parts[] = {&medium};
-    return mtmd_tokenize_from_parts(projector->context.get(), chunks.get(), parts, 1, false) ? nullptr : chunks.release();
+    std::vector<const mtmd_input_part *> list;
+    for (const mtmd_input_part & part : parts) list.push_back(&part);
+    const bool failed = mtmd_tokenize_from_parts(projector->context.get(), chunks.get(), list.data(), list.size(), false);
+    return failed ? nullptr : chunks.release();
+}
+
+mtmd_input_chunks * cut(const sublet_projector * projector, const mtmd::bitmap_ptr & bitmap) {
+    return cut(projector, {mtmd_input_part{nullptr, bitmap.get()}});
 }
 
 }  // namespace
@@ -82,6 +88,21 @@ void sublet_projector_free(sublet_projector * projector) {
 mtmd_input_chunks * sublet_projector_cut(const sublet_projector * projector, uint32_t width, uint32_t height,
                                          const unsigned char * rgb) {
     return sublet::guard(nullptr, [&] { return cut(projector, mtmd::bitmap_ptr(mtmd_bitmap_init(width, height, rgb))); });
+}
+
+mtmd_input_chunks * sublet_projector_cut_pair(const sublet_projector * projector, uint32_t width, uint32_t height,
+                                              const unsigned char * first, const unsigned char * second) {
+    return sublet::guard(nullptr, [&] {
+        const mtmd::bitmap_ptr one(mtmd_bitmap_init(width, height, first)), other(mtmd_bitmap_init(width, height, second));
+        mtmd_bitmap_set_mergeable(one.get(), true);
+        mtmd_bitmap_set_mergeable(other.get(), true);
+        return cut(projector, {mtmd_input_part{nullptr, one.get()}, mtmd_input_part{nullptr, other.get()}});
+    });
+}
+
+mtmd_input_chunks * sublet_projector_cut_text(const sublet_projector * projector, const char * text, size_t length) {
+    const mtmd_input_text plain{text, length, /* add_special */ false, /* parse_special */ false};
+    return sublet::guard(nullptr, [&] { return cut(projector, {mtmd_input_part{&plain, nullptr}}); });
 }
 
 mtmd_input_chunks * sublet_projector_cut_sound(const sublet_projector * projector, const float * samples, size_t count) {

@@ -20,6 +20,13 @@ void sublet_projector_free(sublet_projector * projector);
 mtmd_input_chunks * sublet_projector_cut(const sublet_projector * projector, uint32_t width, uint32_t height,
                                          const unsigned char * rgb);
 
+// The same for two frames of a video, which the encoder takes as one temporal patch.
+mtmd_input_chunks * sublet_projector_cut_pair(const sublet_projector * projector, uint32_t width, uint32_t height,
+                                              const unsigned char * first, const unsigned char * second);
+
+// The same for a text, in which no control token counts.
+mtmd_input_chunks * sublet_projector_cut_text(const sublet_projector * projector, const char * text, size_t length);
+
 // The same for one sound, of at least two samples at the mmproj's rate.
 mtmd_input_chunks * sublet_projector_cut_sound(const sublet_projector * projector, const float * samples, size_t count);
 

@@ -66,6 +66,41 @@ impl Preprocessor {
         self.cut(size, rgb.as_ptr())
     }
 
+    /// The pixels of a token's side, if the model takes a video as pairs of frames with a timestamp before each.
+    pub fn side_of_paired_token(&self) -> Option<u32> {
+        self.0.scaling?.side_of_paired_token()
+    }
+
+    /// Scales and cuts pictures of one size, each of one frame or of a pair. Frames are rows of packed RGB bytes.
+    pub fn prepare_frames(&self, size: PictureSize, pictures: &[Vec<impl AsRef<[u8]>>]) -> Result<Prepared> {
+        let PictureSize { width, height } = size;
+        let cut = |frames: &Vec<_>| {
+            let frames: Vec<&[u8]> = frames.iter().map(AsRef::as_ref).collect();
+            assert!(frames.iter().all(|rgb| rgb.len() == width as usize * height as usize * 3), "not of that size");
+            let projector = self.0.as_ptr();
+            // SAFETY: the frames are as long as the size says, and the calls only read the projector.
+            let chunks = unsafe {
+                match frames[..] {
+                    [only] => sys::sublet_projector_cut(projector, width, height, only.as_ptr()),
+                    [one, other] => {
+                        sys::sublet_projector_cut_pair(projector, width, height, one.as_ptr(), other.as_ptr())
+                    }
+                    _ => panic!("a picture has one frame or two"),
+                }
+            };
+            NonNull::new(chunks).map(Chunks).ok_or_else(|| Error::shim("cannot scale the frames"))
+        };
+        Ok(Prepared::new(Modality::Vision, pictures.iter().map(cut).collect::<Result<_>>()?))
+    }
+
+    /// The tokens of a text between a video's frames.
+    pub fn layout_of_text(&self, text: &str) -> Result<Vec<Segment>> {
+        // SAFETY: the call copies the text, and only reads the projector.
+        let chunks = unsafe { sys::sublet_projector_cut_text(self.0.as_ptr(), text.as_ptr().cast(), text.len()) };
+        let chunks = NonNull::new(chunks).ok_or_else(|| Error::shim("cannot tokenize a timestamp"))?;
+        self.layout_of(&Prepared::new(Modality::Vision, vec![Chunks(chunks)]))
+    }
+
     /// The samples a second that the audio encoder takes, if there is one.
     pub fn sample_rate(&self) -> Option<u32> {
         // SAFETY: the projector is live.

@@ -21,6 +21,8 @@ pub(crate) struct Scaling {
     least: f64,
     /// Rounds the sides of a picture that has grown to `least`: up for a minimum, down for a budget.
     round_grown: fn(f64) -> f64,
+    /// Whether a video is pairs of frames with a timestamp before each, as from Qwen3-VL on.
+    pairs_frames: bool,
 }
 
 /// For the models whose processors are known, stops mtmd from enlarging pictures and from adding black bars. Gives the
@@ -32,10 +34,17 @@ pub(crate) unsafe fn follow_reference(context: *const sys::mtmd_context, least: 
     // SAFETY: by the caller's promise.
     let sys::sublet_scaling { projector, step, least_pixels } = unsafe { sys::sublet_scaling_of(context) };
     let step = f64::from(step.max(1));
-    let mtmd =
-        Scaling { step, round: f64::round, least: f64::from(least_pixels) / (step * step), round_grown: f64::ceil };
     // SAFETY: the name is a C string that is never freed.
-    let scaling = match (unsafe { CStr::from_ptr(projector) }.to_bytes(), least) {
+    let projector = unsafe { CStr::from_ptr(projector) }.to_bytes();
+    let pairs_frames = projector == b"qwen3vl_merger";
+    let mtmd = Scaling {
+        step,
+        round: f64::round,
+        least: f64::from(least_pixels) / (step * step),
+        round_grown: f64::ceil,
+        pairs_frames,
+    };
+    let scaling = match (projector, least) {
         (b"qwen3vl_merger", None) => Scaling { round: f64::round_ties_even, least: QWEN_LEAST, ..mtmd },
         (b"qwen2vl_merger" | b"qwen2.5vl_merger" | b"qwen3vl_merger", _) => {
             Scaling { round: f64::round_ties_even, ..mtmd }
@@ -50,6 +59,10 @@ pub(crate) unsafe fn follow_reference(context: *const sys::mtmd_context, least: 
 }
 
 impl Scaling {
+    pub(crate) fn side_of_paired_token(self) -> Option<u32> {
+        self.pairs_frames.then_some(self.step as u32)
+    }
+
     /// The size that a picture should get, within `most` tokens, if mtmd would give it another.
     pub(crate) fn correction(self, size: PictureSize, most: TokenCount) -> Option<PictureSize> {
         let (sides, most) = ([size.width, size.height].map(f64::from), f64::from(most.0));

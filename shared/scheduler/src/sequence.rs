@@ -230,7 +230,7 @@ pub(crate) mod tests {
 
     pub fn picture(id: u8, tokens: u32, columns: Option<u32>) -> Part {
         let layout = vec![Segment::Rows(Grid { tokens: TokenCount(tokens), columns, bidirectional: false })];
-        Part::Picture(Media { id: MediaId([id; 32]), layout, data: Default::default() })
+        Part::Picture(Media { id: MediaId([id; 32]), layout, data: Default::default(), clip: None })
     }
 
     pub fn prompt(parts: &[Part]) -> Sequence {

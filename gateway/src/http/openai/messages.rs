@@ -102,6 +102,7 @@ pub fn part(conversation: &mut Conversation, part: &Field) -> Result<Part, Error
             conversation.linked(&if image.value.is_string() { image } else { image.at("url")? }, part)
         }
         "input_audio" => conversation.sound(part),
+        "input_video" | "video_url" => conversation.video(part),
         "file" => conversation.file(&part.at("file")?, part),
         _ => conversation.unknown(part),
     }

@@ -1,4 +1,4 @@
-//! OpenAI's chat completions, completions and embeddings, with llama-server's additions.
+//! OpenAI's chat completions, completions, embeddings and transcriptions, with llama-server's additions.
 
 mod calls;
 mod chat;
@@ -6,6 +6,7 @@ mod chunks;
 mod completions;
 mod embeddings;
 mod messages;
+mod transcriptions;
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -15,6 +16,7 @@ pub use self::chat::{chat, count_tokens};
 pub use self::completions::complete;
 pub use self::embeddings::{embed, inputs as embedding_inputs};
 pub use self::messages::{part as content_part, request as chat_request};
+pub use self::transcriptions::transcribe;
 use super::field::Field;
 use super::native::Scored;
 use super::report;

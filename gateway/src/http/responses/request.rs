@@ -224,6 +224,7 @@ fn part(conversation: &mut Conversation, part: &Field) -> Result<Part, Error> {
         "refusal" => part.get("refusal").map(Part::Text),
         "input_image" => conversation.linked(&part.at("image_url")?, part),
         "input_audio" => conversation.sound(part),
+        "input_video" | "video_url" => conversation.video(part),
         "input_file" => conversation.file(part, part),
         _ => conversation.unknown(part),
     }

@@ -84,11 +84,12 @@ const MISSING: &[(&str, &str)] = &[
         "it logs plain lines, and never a prompt",
         "--log-jsonl LOG_JSONL, --log-prompts-dir =",
     ),
+    ("it finds FFmpeg on its PATH", "--video-ffmpeg-dir ="),
     (
         "leave it out",
         "-sp --special, --skip-chat-parsing SKIP_CHAT_PARSING,
         --embd-normalize =,
-        --video-fps =, --video-timestamp-interval =, --video-ffmpeg-dir =, --tts-lang =,
+        --tts-lang =,
         --tts-voice =, --reuse-port REUSE_PORT, --path = STATIC_PATH, --api-prefix = API_PREFIX,
         --cors-methods = CORS_METHODS, --cors-headers = CORS_HEADERS,
         --cors-credentials --no-cors-credentials, --ui-config --webui-config =, --ui-config-file --webui-config-file =,

@@ -75,6 +75,7 @@ impl ServingFlags {
             port: self.port,
             grpc_port: grpc_port.filter(|port| *port != GrpcPort::Given(self.port)).unwrap_or(GrpcPort::Off),
             vision,
+            video: Default::default(),
             thinking,
             aliases: self.aliases(),
             api_keys: self.keys()?,

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use sublet_domain::VideoSampling;
 
 use super::values::{Auto, count};
 
@@ -22,6 +23,15 @@ pub struct VisionFlags {
     /// The most tokens that a picture is scaled to; auto is the model's own limit
     #[arg(long, env = "LLAMA_ARG_IMAGE_MAX_TOKENS", value_name = "N", default_value = "auto", value_parser = count::<{ 1 << 16 }>)]
     pub image_max_tokens: Auto<u32>,
+    /// The frames a second to take from a video; 0 takes every frame [default: 2]
+    #[arg(long, env = "LLAMA_ARG_VIDEO_FPS", value_name = "N", value_parser = frame_rate)]
+    pub video_fps: Option<f64>,
+    /// The most tokens of a video's frames; auto is 12288, or half of the context if that is less
+    #[arg(long, env = "SUBLET_VIDEO_MAX_TOKENS", value_name = "N", default_value = "auto", value_parser = count::<{ VideoSampling::MOST_TOKENS }>)]
+    pub video_max_tokens: Auto<u32>,
+    /// The time between a video's timestamps, or 0 for none. Qwen3-VL and later get one before each pair of frames
+    #[arg(long, env = "LLAMA_ARG_VIDEO_TIMESTAMP_INTERVAL", value_name = "MS", default_value = "5000")]
+    pub video_timestamp_interval: u32,
     /// Host memory for the embeddings of pictures that have been seen [default: 512]
     #[arg(long, env = "SUBLET_IMAGE_CACHE", value_name = "MiB")]
     pub image_cache: Option<u32>,
@@ -34,6 +44,11 @@ pub struct VisionFlags {
     /// The PEM certificate and key that a remote encoder and its users share
     #[arg(long, env = "SUBLET_ENCODER_IDENTITY", value_name = "FILE")]
     pub encoder_identity: Option<PathBuf>,
+}
+
+/// llama-server also takes a negative rate for every frame.
+fn frame_rate(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|rate: &f64| rate.is_finite()).map(|rate| rate.max(0.0)).ok_or("expected a number")
 }
 
 fn host_and_port(url: &str) -> Result<String, &'static str> {

@@ -63,7 +63,7 @@ impl Prompt {
                 Part::Picture(id) => {
                     let grid = Grid { tokens: TokenCount::of(part.cells()), columns: Some(10), bidirectional: false };
                     let layout = vec![Segment::Rows(grid)];
-                    prompt.add_media(&Media { id: MediaId([id; 32]), layout, data: Default::default() });
+                    prompt.add_media(&Media { id: MediaId([id; 32]), layout, data: Default::default(), clip: None });
                 }
             }
         }
