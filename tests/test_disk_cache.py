@@ -36,7 +36,7 @@ def talk(topic, picture=1):
 def model_flags(kind):
     if kind == "llama":
         return ("-m", models.llama().model)
-    return (models.family(kind) if kind == "gemma" else models.tiny()).flags
+    return {"gemma": lambda: models.family(kind), "qwen4": models.qwen4}.get(kind, models.tiny)().flags
 
 
 def start(folder, *flags, kind="own", under=()):
@@ -60,13 +60,20 @@ def is_loaded(reply):
     return reply.timings["prompt_n"] < 100
 
 
+@pytest.fixture(scope="module")
+def cold_replies():
+    return {}
+
+
 @pytest.fixture
-def cold(serve):
+def cold(serve, cold_replies):
     """The reply of a server that has no cache."""
 
     def reply(messages, kind="own"):
-        server = serve(*model_flags(kind), *SIZES, *DRAFTING, env=STOCK if kind == "stock" else None)
-        return server.chat(messages, cache_prompt=False)
+        if (key := (repr(messages), kind)) not in cold_replies:
+            server = serve(*model_flags(kind), *SIZES, *DRAFTING, env=STOCK if kind == "stock" else None)
+            cold_replies[key] = server.chat(messages, cache_prompt=False)
+        return cold_replies[key]
 
     return reply
 
@@ -87,7 +94,7 @@ def filled(tmp_path_factory):
     return copy
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "qwen4"])
 def test_after_a_restart_a_request_goes_on_from_its_longest_stored_prefix(filled, tmp_path, cold, kind):
     folder, picture = filled(tmp_path, kind), kind != "llama"
     with start(folder, "--cache-ram", 0, kind=kind) as server:
@@ -117,9 +124,10 @@ def test_each_turn_is_written_by_itself_with_its_reply_and_so_outlasts_a_kill(tm
         expected = complete(server, prompt, 1)
         kill(server)
     with start(tmp_path, kind=kind) as server:
-        reply = complete(server, prompt, 1)
-    assert reply["timings"]["prompt_n"] == 2
-    (ours,), (theirs,) = reply["completion_probabilities"], expected["completion_probabilities"]
+        reply = complete(server, prompt, 120)
+    # On the stock runner so little growth waits for a quiet moment, or for the stop.
+    assert reply["timings"]["prompt_n"] == 2 and server.log.count(WRITTEN) == 1
+    ours, theirs = reply["completion_probabilities"][0], expected["completion_probabilities"][0]
     assert ours["id"] == theirs["id"] and abs(ours["logprob"] - theirs["logprob"]) < NOISE
 
 
@@ -271,8 +279,7 @@ def test_servers_that_share_a_small_folder_and_are_killed_at_random_give_a_cold_
 
     with ThreadPoolExecutor() as servers:
         replies = [one for all_ in servers.map(live_and_die, range(3)) for one in all_]
-    references = {(topic, kind): cold(talk(topic), kind) for topic, kind in {reply[:2] for reply in replies}}
-    assert all(same_result(reply, references[topic, kind], NOISE) for topic, kind, reply in replies)
+    assert all(same_result(reply, cold(talk(topic), kind), NOISE) for topic, kind, reply in replies)
     assert sum(is_loaded(reply) for *_, reply in replies) > 1
     with start(tmp_path, "--cache-disk", limit) as server:
         wait_until(lambda: " holds " in server.log, "what the kills have left is cleared away")

@@ -147,18 +147,21 @@ def converse(server, seed):
     return exchanges
 
 
-@pytest.mark.parametrize(("cache_ram", "drafter"), [(1, None), (100, "gemma")])
-def test_under_memory_pressure_every_reply_is_that_of_a_quiet_server(serve_on, quiet, cache_ram, drafter):
+@pytest.mark.parametrize(("cache_ram", "disk", "drafter"), [(1, 20, None), (100, 0, "gemma")])
+def test_under_memory_pressure_every_reply_is_that_of_a_quiet_server(
+    serve_on, quiet, tmp_path, cache_ram, disk, drafter
+):
+    folder = ("--slot-save-path", tmp_path, "--cache-disk", disk) if disk else ()
     # Two of the conversations may fill the cache, and there are six.
     server = serve_on(
-        "-c", 2304, "-ub", 128, "--cache-ram", cache_ram, *(draft_model(drafter) if drafter else DRAFTING)
+        "-c", 2304, "-ub", 128, "--cache-ram", cache_ram, *folder, *(draft_model(drafter) if drafter else DRAFTING)
     )
     with ThreadPoolExecutor(6) as clients:
         exchanges = [one for all_ in clients.map(lambda seed: converse(server, seed), range(6)) for one in all_]
-    assert sum(reply.timings["cache_n"] > 600 for *_, reply in exchanges) > (12 if cache_ram > 1 else 0)
+    assert sum(reply.timings["cache_n"] > 600 for *_, reply in exchanges) > 12
     for messages, length, reply in exchanges:
         assert same_result(reply, quiet(messages, max_tokens=length), NOISE)
-    assert "prefix cache is dropped" not in server.log
+    assert "prefix cache is dropped" not in server.log and ("tokens from the cache" in server.log) == bool(disk)
 
 
 @pytest.mark.parametrize("process", ["own", "decoder"])
