@@ -151,7 +151,7 @@ def test_an_entry_serves_only_the_same_weights_mmproj_adapters_and_cache_types(t
     for path in files.values():
         nudge(path)
         assert cached() == 0, path
-    assert cached("-ctk", "f16") == cached(lora=[{"id": 0, "scale": 0.5}]) == 0
+    assert cached("-ctk", "f16") == cached("--rope-scale", 2) == cached(lora=[{"id": 0, "scale": 0.5}]) == 0
     # The same bytes under another name are the same model, whatever the context and the slots.
     files["-m"] = Path(shutil.copy(files["-m"], tmp_path / "renamed.gguf"))
     assert cached("-c", 2048, "-np", 1) > 800

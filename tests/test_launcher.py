@@ -159,7 +159,7 @@ def test_a_port_in_use_ends_the_start_with_one_line(small_flags, flag):
     ("flags", "env", "words"),
     [
         (("--control-vector", "a.gguf"), {}, "--control-vector is a llama-server setting that Sublet does not have"),
-        ((), {"LLAMA_ARG_ROPE_SCALE": "2"}, "LLAMA_ARG_ROPE_SCALE is a llama-server setting"),
+        ((), {"LLAMA_ARG_MAIN_GPU": "2"}, "LLAMA_ARG_MAIN_GPU is a llama-server setting"),
         (("--device", "CUDA0"), {"CUDA_VISIBLE_DEVICES": ""}, "--device none"),
         (("--api-key", ""), {}, "holds no key"),
         (("--chat-template-file", "absent.jinja"), {}, "absent.jinja"),

@@ -13,6 +13,9 @@ PAGE, POOL, HEAD, EPSILON = 64, 4, 256, 1e-6
 RATIO = 1e7 ** (-2 / 64)
 ROPE = {f"rope_sections[{i}]": pairs for i, pairs in enumerate((11, 11, 10, 0))}
 ROPE |= {"rope_ratio": RATIO, "epsilon": EPSILON}
+# YaRN by a factor of four, which spares the first six pairs, and the next seven in part.
+MAGNITUDE, SLOWING = 1.14, np.interp(np.arange(32), (5, 13), (1, 1 / 4))
+ROPE |= {f"rope_scaling[{i}]": value for i, value in enumerate((1 / 4, 1, 5, 1 / 8, MAGNITUDE))}
 
 
 def floats(rng, *shape):
@@ -33,8 +36,8 @@ def normed(x, weights):
 
 def roped(heads, positions):
     """[rows][heads][size] by [4][rows]."""
-    angles = (positions[np.arange(32) % 3].T * RATIO ** np.arange(32))[:, None]
-    low, high, cosine, sine = heads[..., :32], heads[..., 32:64], np.cos(angles), np.sin(angles)
+    angles = (positions[np.arange(32) % 3].T * RATIO ** np.arange(32) * SLOWING)[:, None]
+    low, high, cosine, sine = MAGNITUDE * heads[..., :32], MAGNITUDE * heads[..., 32:64], np.cos(angles), np.sin(angles)
     return np.concatenate([low * cosine - high * sine, low * sine + high * cosine, heads[..., 64:]], -1)
 
 

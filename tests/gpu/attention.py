@@ -41,7 +41,9 @@ class Argument(ctypes.Structure):
         *((name, ctypes.c_int64) for name in (*POINTERS.split(), "far_cells", "page_bytes", "far_page_bytes")),
         *((name, ctypes.c_int32) for name in INTEGERS.split()),
         ("rope_sections", ctypes.c_int32 * 4),
-        *((name, ctypes.c_float) for name in ("rope_ratio", "epsilon", "scale")),
+        ("rope_ratio", ctypes.c_float),
+        ("rope_scaling", ctypes.c_float * 5),
+        *((name, ctypes.c_float) for name in ("epsilon", "scale")),
     )
 
 
@@ -227,6 +229,7 @@ class Pass:
             rope_dimensions=ROPE_DIMENSIONS,
             rope_sections=SECTIONS,
             rope_ratio=ROPE_RATIO,
+            rope_scaling=(1, 0, 0, 1, 1),
             epsilon=EPSILON,
             scale=1 / 16,
         )

@@ -1,4 +1,4 @@
-"""Check that adapters, Gemma with its assistant, the dense model, Qwen4 and sounds give what they give in llama-server.
+"""Check that adapters, Gemma with its assistant, the dense model, Qwen4, YaRN and sounds give what they give in llama-server.
 
     cd tests && ../.cache/venv/bin/python -m peer.compare_variants PATH/TO/llama-server
 
@@ -71,12 +71,18 @@ def main() -> None:
         for layout in ((), ("--merged", "--fp8"))
     ]
 
+    yarn = ["--rope-scaling", "yarn", "--rope-scale", "4", "--yarn-orig-ctx", "1024"]
+    scaled = [
+        check(binary, f"{name} with YaRN", [*model.flags, *flags, *yarn], requests)
+        for name, model in (("Qwen3.6", models.tiny()), ("Qwen4", models.qwen4()))
+    ]
+
     sounds = [{"messages": hear(encode(chord(seed, seconds)))} for seed, seconds in ((1, 2), (2, 2), (3, 29))]
     heard = [
         check(binary, name, ["-m", str(model.model), "--mmproj", str(models.audio(name))], sounds)
         for name, model in (("conformer", gemma), ("frames", gemma), ("whisper", models.tiny()))
     ]
-    sys.exit(0 if all([adapters, assistant, dense, *qwen4, *heard]) else 1)
+    sys.exit(0 if all([adapters, assistant, dense, *qwen4, *scaled, *heard]) else 1)
 
 
 if __name__ == "__main__":

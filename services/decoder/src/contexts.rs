@@ -40,6 +40,7 @@ pub(crate) fn settings(config: &ModelConfig, sizes: Sizes) -> ContextSettings {
         embeddings: config.embeddings,
         scores: config.reranks,
         cache: config.cache,
+        rope: config.weights.rope,
         flash_attention: config.flash_attention,
         threads: config.threads,
         prompt_threads: config.prompt_threads,

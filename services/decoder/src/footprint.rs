@@ -56,7 +56,7 @@ impl Planner {
 
     /// The context that the model was trained for.
     pub fn trained_context(&self) -> TokenCount {
-        self.models.text.trained_context()
+        self.models.trained_context
     }
 
     /// The model's layers that may have experts.

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
 
-use sublet_domain::{DrafterKind, Token};
-use sublet_llama::{Backend, Model, ModelSettings, Vocabulary};
+use sublet_domain::{DrafterKind, Token, TokenCount};
+use sublet_llama::{Backend, Model, ModelSettings, RopeScaling, RopeSettings, Vocabulary};
 use sublet_qwen::{Forms, Opened, PAGE, Settings};
 
 use crate::config::{ModelConfig, Sizes};
@@ -31,6 +31,8 @@ pub(crate) enum Purpose {
 pub(crate) struct Models {
     /// The model as llama.cpp has it. Beside Sublet's own runner, that is only its vocabulary and its header.
     pub text: Arc<Model>,
+    /// The context that it was trained for, or that the scaling of its positions is meant for.
+    pub trained_context: TokenCount,
     pub own: Option<Own>,
     /// Why the stock runner has a model of an architecture that Sublet's own may run.
     pub why_stock: Option<String>,
@@ -82,7 +84,8 @@ impl Models {
         };
         let head = (own.is_none() && text.has_mtp_head()).then(|| Arc::clone(&text));
         let took_file = own.as_ref().is_some_and(|own| own.model.took_head_file());
-        let mut models = Self { text, own, why_stock, head, draft_model: None };
+        let trained_context = scaled_context(&text, weights.rope);
+        let mut models = Self { text, trained_context, own, why_stock, head, draft_model: None };
         if let Some(settings) = draft_weights.filter(|_| !took_file) {
             let refusal = |cause| Error::DraftModel { path: settings.path.clone(), cause };
             models.add_drafter(open(settings)?).map_err(refusal)?;
@@ -128,6 +131,19 @@ impl Models {
     pub fn forms(&self) -> Forms {
         self.own.as_ref().map(|own| own.forms.clone()).unwrap_or_default()
     }
+}
+
+/// To be asked before a context is made, since llama.cpp then changes its own figure under YaRN.
+fn scaled_context(model: &Model, rope: RopeSettings) -> TokenCount {
+    /// The highest `--ctx-size`.
+    const LONGEST: f32 = (1 << 24) as f32;
+    let Some(scale) = rope.scale.filter(|&scale| scale < 1.0 && rope.scaling != Some(RopeScaling::None)) else {
+        return model.trained_context();
+    };
+    let own =
+        || model.metadata(&format!("{}.rope.scaling.original_context_length", model.architecture()))?.parse().ok();
+    let original = rope.original_context.or_else(own).unwrap_or(model.trained_context().0);
+    TokenCount((original as f32 / scale).round().min(LONGEST) as u32)
 }
 
 impl Own {

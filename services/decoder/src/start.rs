@@ -135,7 +135,7 @@ fn describe(config: &Config, models: &Models, draft_depth: u32) -> ModelInfo {
     ModelInfo {
         path: config.model.weights.path.display().to_string(),
         context: config.sizes.context,
-        trained_context: model.trained_context(),
+        trained_context: models.trained_context,
         slots: config.sizes.slots,
         vocabulary: model.vocabulary_size() as u32,
         width: model.width() as u32,

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use sublet_domain::{Error, TokenCount};
-use sublet_llama::{CacheType, CacheTypes, Snapshot};
+use sublet_llama::{CacheType, CacheTypes, RopeSettings, Snapshot};
 use sublet_scheduler::Layout;
 use sublet_storage::{FileName, Folder, Key, Memory, SlotFile, Stamp, Storage};
 
@@ -45,7 +45,9 @@ fn settings(config: &Config, models: &Models, layout: Layout, has_head: bool) ->
     let device = if models.text.backend().is_gpu() { format!("gpu {layers}") } else { "cpu".into() };
     let head = if has_head { types(model.draft_cache) } else { "none".into() };
     let (cache, vision) = (types(model.cache), &config.storage.vision);
-    format!("runner {runner}\ndevice {device}\ncache {cache}\nhead {head}\nvision {vision}\n")
+    let rope = model.weights.rope;
+    let rope = if rope == RopeSettings::default() { String::new() } else { format!("{rope:?}\n") };
+    format!("runner {runner}\ndevice {device}\ncache {cache}\nhead {head}\nvision {vision}\n{rope}")
 }
 
 impl Tiers {

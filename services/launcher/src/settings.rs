@@ -58,6 +58,7 @@ impl Settings {
             load_mode: compute.load_mode(),
             mtp: drafting.allows_mtp(),
             adapters: Vec::new(),
+            rope: self.flags.rope.settings(),
         };
         ModelConfig {
             device: device.clone(),

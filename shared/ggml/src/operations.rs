@@ -5,7 +5,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use sublet_llama_sys as sys;
 
 use crate::node::lengths;
-use crate::{Tensor, Type};
+use crate::{Rope, Tensor, Type};
 
 /// Calls a function of ggml's that makes a node from the tensor and further arguments.
 macro_rules! node {
@@ -14,17 +14,6 @@ macro_rules! node {
         // SAFETY: the graph keeps every tensor that is passed alive, and ggml checks their shapes.
         graph.wrap(unsafe { sys::$function(graph.records.as_ptr(), $tensor.raw $(, $argument)*) })
     }};
-}
-
-/// Interleaved M-RoPE: each rotated pair takes its angle from the position in time, height or width.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Rope {
-    /// How many of a head's values are rotated.
-    pub dimensions: usize,
-    /// How many pairs follow each kind of position.
-    pub sections: [i32; 4],
-    /// The base of the frequencies.
-    pub base: f32,
 }
 
 impl Add for Tensor<'_> {
@@ -272,13 +261,13 @@ impl Tensor<'_> {
             dimensions,
             sections,
             mode,
-            0,
+            rope.original_context as i32,
             rope.base,
-            1.0,
-            0.0,
-            1.0,
-            32.0,
-            1.0
+            rope.scale,
+            rope.extrapolation,
+            rope.attention_factor,
+            rope.betas[0],
+            rope.betas[1]
         ))
     }
 

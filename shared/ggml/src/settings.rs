@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use sublet_domain::{Position, Token};
 use sublet_llama_sys as sys;
 
-use crate::Type;
+use crate::{RopeSettings, Type};
 
 /// How a model is loaded.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ModelSettings {
     /// The GGUF file, or the first part of a split one.
     pub path: PathBuf,
@@ -24,6 +24,8 @@ pub struct ModelSettings {
     pub mtp: bool,
     /// The files of its LoRA adapters.
     pub adapters: Vec<PathBuf>,
+    /// How its positions are scaled.
+    pub rope: RopeSettings,
 }
 
 /// How a model's file is read.

@@ -130,7 +130,7 @@ struct Indexer {
     int first_token, tile_tokens;  // those of each sequence that are scored together
     int reach;                     // no sequence has more pages
     int rope_sections[4];
-    float rope_ratio, epsilon;
+    float rope_ratio, rope_scaling[5], epsilon;
 };
 
 struct BlockMaxima {

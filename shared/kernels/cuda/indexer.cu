@@ -16,7 +16,8 @@ struct IndexHead {
         const float factor = rsqrtf(lane_sum(x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3]) / INDEX_SIZE + a.epsilon);
 #pragma unroll
         for (int i = 0; i < 4; i++) x[i] *= factor * norm[i * WARP + lane];
-        const float angle = rope_angle(a, place, rows, lane), sine = __sinf(angle), cosine = __cosf(angle), low = x[0], high = x[1];
+        const float angle = rope_angle(a, place, rows, lane), magnitude = a.rope_scaling[ROPE_MAGNITUDE];
+        const float sine = magnitude * __sinf(angle), cosine = magnitude * __cosf(angle), low = x[0], high = x[1];
         x[0] = low * cosine - high * sine, x[1] = low * sine + high * cosine;
 #pragma unroll
         for (int i = 0; i < 4; i++) to[i * WARP + lane] = pack_halves(x[i], 0);

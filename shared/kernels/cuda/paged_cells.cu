@@ -28,6 +28,7 @@ struct PagedAttention {
     int splits, split_cells;   // the splits of all sequences together; none takes more than one for each `split_cells`
     int rope_dimensions, rope_sections[4];
     float rope_ratio;          // of one frequency to the one before it
+    float rope_scaling[5];     // see rope.cu
     float epsilon, scale;
 };
 

@@ -31,7 +31,8 @@ __device__ inline void norm_and_rope(const PagedAttention & a, int row, const fl
 #pragma unroll 1
     for (int pair = lane; pair < pairs; pair += WARP) {
         if (pair != lane) angle = rope_angle(a, a.positions + row, rows, pair);
-        const float low = head[pair], high = head[pair + pairs], sine = __sinf(angle), cosine = __cosf(angle);
+        const float low = head[pair], high = head[pair + pairs], magnitude = a.rope_scaling[ROPE_MAGNITUDE];
+        const float sine = magnitude * __sinf(angle), cosine = magnitude * __cosf(angle);
         head[pair] = low * cosine - high * sine, head[pair + pairs] = low * sine + high * cosine;
     }
     __syncwarp();

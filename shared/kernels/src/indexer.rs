@@ -143,6 +143,7 @@ impl<'a> Indexer<'a> {
             reach: reach as i32,
             rope_sections: self.rope.sections,
             rope_ratio: self.rope.base.powf(-2.0 / self.rope.dimensions as f32),
+            rope_scaling: self.rope.scaling(),
             epsilon,
         };
         let storing = move |node: &Node| {

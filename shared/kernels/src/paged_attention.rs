@@ -68,6 +68,7 @@ struct Argument {
     rope_dimensions: i32,
     rope_sections: [i32; 4],
     rope_ratio: f32,
+    rope_scaling: [f32; 5],
     epsilon: f32,
     scale: f32,
 }
@@ -175,6 +176,7 @@ impl<'a> PagedAttention<'a> {
             rope_dimensions: rope.dimensions as i32,
             rope_sections: rope.sections,
             rope_ratio: rope.base.powf(-2.0 / rope.dimensions as f32),
+            rope_scaling: rope.scaling(),
             epsilon: self.shape.epsilon,
             scale: (HEAD as f32).sqrt().recip(),
         };

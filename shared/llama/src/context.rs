@@ -9,7 +9,7 @@ use sublet_ggml::Stager;
 use sublet_llama_sys as sys;
 use sublet_vram::Device;
 
-use crate::{CacheTypes, Error, Model, Result};
+use crate::{CacheTypes, Error, Model, Result, RopeScaling, RopeSettings};
 
 /// The sizes and formats of a context.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +28,8 @@ pub struct ContextSettings {
     pub scores: bool,
     /// The caches' formats.
     pub cache: CacheTypes,
+    /// How positions are scaled.
+    pub rope: RopeSettings,
     /// Whether to use flash attention. By default, if the device can.
     pub flash_attention: Option<bool>,
     /// Threads for generating.
@@ -126,6 +128,7 @@ impl Context {
     fn params(settings: &ContextSettings) -> sys::llama_context_params {
         // SAFETY: no preconditions.
         let defaults = unsafe { sys::llama_context_default_params() };
+        let rope = settings.rope;
         sys::llama_context_params {
             n_ctx: settings.cells.0,
             n_batch: settings.max_rows,
@@ -144,6 +147,19 @@ impl Context {
             pooling_type: if settings.scores { sys::LLAMA_POOLING_TYPE_RANK } else { sys::LLAMA_POOLING_TYPE_NONE },
             // So that the head counts in the graph that is measured.
             embeddings: settings.scores,
+            rope_scaling_type: match rope.scaling {
+                None => defaults.rope_scaling_type,
+                Some(RopeScaling::None) => sys::LLAMA_ROPE_SCALING_TYPE_NONE,
+                Some(RopeScaling::Linear) => sys::LLAMA_ROPE_SCALING_TYPE_LINEAR,
+                Some(RopeScaling::Yarn) => sys::LLAMA_ROPE_SCALING_TYPE_YARN,
+            },
+            rope_freq_base: rope.base.unwrap_or(defaults.rope_freq_base),
+            rope_freq_scale: rope.scale.unwrap_or(defaults.rope_freq_scale),
+            yarn_ext_factor: rope.extrapolation.unwrap_or(defaults.yarn_ext_factor),
+            yarn_attn_factor: rope.attention_factor.unwrap_or(defaults.yarn_attn_factor),
+            yarn_orig_ctx: rope.original_context.unwrap_or(defaults.yarn_orig_ctx),
+            yarn_beta_fast: rope.betas[0].unwrap_or(defaults.yarn_beta_fast),
+            yarn_beta_slow: rope.betas[1].unwrap_or(defaults.yarn_beta_slow),
             kv_unified: true,
             swa_full: false,
             ..defaults

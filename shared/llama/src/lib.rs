@@ -23,8 +23,8 @@ pub use projector::{Projector, ProjectorSettings};
 pub use sampler::{Candidate, Stage};
 pub use state::{Extent, Snapshot};
 pub use sublet_ggml::{
-    Backend, CacheType, CacheTypes, DeviceChoice, Error, Gguf, LoadMode, ModelSettings, Result, Row, Scratch,
-    ScratchGuard, exit_now,
+    Backend, CacheType, CacheTypes, DeviceChoice, Error, Gguf, LoadMode, ModelSettings, Result, RopeScaling,
+    RopeSettings, Row, Scratch, ScratchGuard, exit_now,
 };
 pub use tenant::TenantNeeds;
 pub use version::version;

@@ -1,6 +1,6 @@
 //! Reads the hyperparameters in a file's header, and checks them.
 
-use sublet_ggml::{Architecture, Gguf, Rope};
+use sublet_ggml::{Architecture, Gguf, Rope, RopeScaling, RopeSettings};
 use sublet_kernels::IndexShape;
 
 use crate::sizes::{DeltaSizes, NgramSizes, PAGE, Sizes};
@@ -75,12 +75,12 @@ impl Keys<'_> {
 
 impl Header {
     /// None for another architecture.
-    pub fn read(file: &Gguf) -> Option<Checked<Self>> {
-        Architecture::of(file).map(|architecture| Self::parse(Keys(file, architecture)))
+    pub fn read(file: &Gguf, rope: RopeSettings) -> Option<Checked<Self>> {
+        Architecture::of(file).map(|architecture| Self::parse(Keys(file, architecture), rope))
     }
 
-    fn parse(keys: Keys<'_>) -> Checked<Self> {
-        let (sizes, blocks) = (sizes(keys)?, keys.size("block_count")?);
+    fn parse(keys: Keys<'_>, rope: RopeSettings) -> Checked<Self> {
+        let (sizes, blocks) = (sizes(keys, rope)?, keys.size("block_count")?);
         require(keys.0.integer(&keys.full("attention.causal")) != Some(0), "attention to later tokens")?;
         let head_blocks = keys.optional("nextn_predict_layers")?.unwrap_or(0);
         require(head_blocks <= 1 && head_blocks < blocks && blocks <= MOST_LAYERS, "an unusual number of blocks")?;
@@ -96,11 +96,11 @@ impl Header {
     }
 }
 
-fn sizes(keys: Keys<'_>) -> Checked<Sizes> {
+fn sizes(keys: Keys<'_>, settings: RopeSettings) -> Checked<Sizes> {
     let (width, heads) = (keys.size("embedding_length")?, keys.size("attention.head_count")?);
     let head_size = keys.optional("attention.key_length")?.unwrap_or(width / heads);
     let (is_moe, is_qwen4) = (keys.1 != Architecture::Qwen35, keys.1 == Architecture::Qwen4);
-    let rope = rope(keys, head_size)?;
+    let rope = rope(keys, head_size, settings)?;
     let sizes = Sizes {
         width,
         streams: if is_qwen4 { keys.size("hyper_connection.count")? } else { 1 },
@@ -131,18 +131,41 @@ fn sizes(keys: Keys<'_>) -> Checked<Sizes> {
     Ok(sizes)
 }
 
-fn rope(keys: Keys<'_>, head_size: usize) -> Checked<Rope> {
+/// Lays `settings` over the file's values, as llama.cpp does.
+fn rope(keys: Keys<'_>, head_size: usize, settings: RopeSettings) -> Checked<Rope> {
     let sections = keys.integers("rope.dimension_sections").unwrap_or_default();
     require(sections.iter().all(|section| (0..LARGEST).contains(section)), "odd sections of positions")?;
     let sections: [i32; 4] = std::array::from_fn(|index| sections.get(index).map_or(0, |&pairs| pairs as i32));
     let dimensions = keys.optional("rope.dimension_count")?.unwrap_or(head_size);
     let turns = dimensions.is_multiple_of(2) && dimensions <= head_size && sections[..3] != [0; 3];
     require(turns && sections.iter().sum::<i32>() as usize <= head_size, "odd sections of positions")?;
-    let scales = keys.0.text(&keys.full("rope.scaling.type")).is_none_or(|kind| kind != "none");
-    let factor = |name: &str| keys.float(name).is_some_and(|factor| factor != 0.0 && factor != 1.0);
-    let scaled = scales && (factor("rope.scaling.factor") || factor("rope.scale_linear"));
-    require(!scaled && !factor("rope.scaling.attn_factor"), "scaled positions")?;
-    Ok(Rope { dimensions, sections, base: keys.float("rope.freq_base").unwrap_or(10_000.0) })
+    let own_scaling = match keys.0.text(&keys.full("rope.scaling.type")).as_deref() {
+        Some("none") => RopeScaling::None,
+        None | Some("linear") => RopeScaling::Linear,
+        Some("yarn") => RopeScaling::Yarn,
+        Some(_) => return Err("it has an unusual scaling of positions".into()),
+    };
+    let scaling = settings.scaling.unwrap_or(own_scaling);
+    let factor = keys.float("rope.scaling.factor").or(keys.float("rope.scale_linear")).filter(|&factor| factor != 0.0);
+    let scale = settings.scale.or(factor.map(f32::recip)).filter(|_| scaling != RopeScaling::None).unwrap_or(1.0);
+    require(scale.is_normal() && scale > 0.0, "an impossible scaling of positions")?;
+    let extrapolation = settings.extrapolation.unwrap_or(f32::from(scaling == RopeScaling::Yarn));
+    let attention_factor = match extrapolation {
+        0.0 => settings.attention_factor.unwrap_or(1.0),
+        // YaRN's own factor is the only one, and it never shrinks a value.
+        _ => (1.0 - 0.1 * scale.max(1.0).ln()).recip(),
+    };
+    let own_context = keys.optional("rope.scaling.original_context_length")?.or(keys.optional("context_length")?);
+    Ok(Rope {
+        dimensions,
+        sections,
+        base: settings.base.or(keys.float("rope.freq_base")).unwrap_or(10_000.0),
+        scale,
+        extrapolation,
+        attention_factor: attention_factor * keys.float("rope.scaling.attn_factor").unwrap_or(1.0),
+        original_context: settings.original_context.unwrap_or(own_context.unwrap_or(1) as u32),
+        betas: [settings.betas[0].unwrap_or(32.0), settings.betas[1].unwrap_or(1.0)],
+    })
 }
 
 fn indexer(keys: Keys<'_>, rope: Rope) -> Checked<IndexShape> {

@@ -53,7 +53,7 @@ impl Model {
         loading: Loading,
     ) -> Result<Opened> {
         let file = open_file(settings)?;
-        let Some(header) = Header::read(&file) else { return Ok(Opened::Foreign) };
+        let Some(header) = Header::read(&file, settings.rope) else { return Ok(Opened::Foreign) };
         let read = |header| Self::read(backend, &file, &header, settings, head_file, loading);
         match header.map_err(Refusal::Declined).and_then(read) {
             Ok(model) => Ok(Opened::Own(Box::new(model))),
@@ -82,7 +82,7 @@ impl Model {
         reader.finish(layers)?;
 
         // No adapter applies to the head: it only guesses.
-        let mut read_head = |file: &Gguf, settings: &ModelSettings| match Header::read(file) {
+        let mut read_head = |file: &Gguf, settings: &ModelSettings| match Header::read(file, settings.rope) {
             Some(Ok(header)) if settings.mtp && header.head_blocks == 1 && header.sizes == sizes => {
                 let block = header.recurrent.len();
                 Head::read(&mut Reader::new(file, block + 1, settings, &[], &mut loader)?, &sizes, block, &trunk)

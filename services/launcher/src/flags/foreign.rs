@@ -58,10 +58,7 @@ const MISSING: &[(&str, &str)] = &[
     ),
     (
         "it runs the model as its file describes it",
-        "--rope-scaling = ROPE_SCALING_TYPE, --rope-scale = ROPE_SCALE, --rope-freq-base = ROPE_FREQ_BASE,
-        --rope-freq-scale = ROPE_FREQ_SCALE, --yarn-orig-ctx = YARN_ORIG_CTX, --yarn-ext-factor = YARN_EXT_FACTOR,
-        --yarn-attn-factor = YARN_ATTN_FACTOR, --yarn-beta-slow = YARN_BETA_SLOW, --yarn-beta-fast = YARN_BETA_FAST,
-        --override-kv =, --control-vector =,
+        "--override-kv =, --control-vector =,
         --control-vector-scaled =, --control-vector-layer-range =, --check-tensors",
     ),
     (
@@ -104,8 +101,7 @@ fn is_harmless(name: &str, value: &str) -> bool {
     let number = |text: &str| text.trim().parse::<f32>().ok();
     match name {
         "--main-gpu" | "--moe-cache-mib" | "--n-cpu-ffn" | "--spec-draft-n-cpu-moe" => number(value) == Some(0.0),
-        "--rope-freq-base" | "--yarn-orig-ctx" | "--kv-unified-per-slot" => number(value) == Some(0.0),
-        "--rope-scale" | "--rope-freq-scale" => number(value) == Some(1.0),
+        "--kv-unified-per-slot" => number(value) == Some(0.0),
         "--tensor-split" => {
             let mut shares = value.split([',', '/']).map(number);
             shares.next().flatten().is_some() && shares.all(|share| share == Some(0.0))

@@ -10,6 +10,7 @@ mod layers;
 mod memory;
 mod models;
 mod process;
+mod rope;
 mod sampling;
 mod serving;
 mod source;
@@ -98,6 +99,8 @@ pub struct Flags {
     pub serving: serving::ServingFlags,
     #[command(flatten)]
     pub memory: memory::MemoryFlags,
+    #[command(flatten)]
+    pub rope: rope::RopeFlags,
     #[command(flatten)]
     pub compute: compute::ComputeFlags,
     #[command(flatten)]
