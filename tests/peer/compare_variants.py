@@ -1,4 +1,4 @@
-"""Check that adapters, Gemma with its assistant, the dense model, Qwen4, YaRN and sounds give what they give in llama-server.
+"""Check that adapters, Gemma with its assistant, the dense model, Qwen4, YaRN and sounds agree with llama-server.
 
     cd tests && ../.cache/venv/bin/python -m peer.compare_variants PATH/TO/llama-server
 

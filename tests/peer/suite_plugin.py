@@ -30,7 +30,8 @@ def pytest_configure() -> None:
     def start_locally(server: Any, timeout_seconds: int = 60) -> None:
         # Some tests of CORS start a router only to save loading a model.
         if not server.model_file:
-            kind = next((kind for kind in ("bert", "gemma") if kind in (server.model_hf_repo or "")), "llama")
+            name = f"{server.model_hf_repo} {server.model_hf_file}"
+            kind = next((kind for kind in ("bert", "gemma", "infill", "reranker") if kind in name), "llama")
             server.model_file, server.model_hf_repo, server.model_hf_file = models[kind], None, None
         server.offline = True
         os.environ.pop("LLAMA_ARG_MMPROJ", None)

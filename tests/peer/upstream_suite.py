@@ -23,6 +23,7 @@ from pathlib import Path
 
 from harness import pictures, upstream
 from harness.cache import CACHE, ROOT, cached
+from harness.models import specialist
 from harness.server import binary, environment, free_ports
 from models import plain, scripted
 
@@ -30,6 +31,7 @@ from models import plain, scripted
 FILES = (
     *("basic", "chat_completion", "completion", "compat_anthropic", "compat_oai_responses", "ctx_shift", "embedding"),
     *("ignore_eos", "metrics", "security", "sleep", "template", "tokenize", "tool_call", "vision_api"),
+    *("infill", "rerank"),
 )
 PICTURES_URL = "https://huggingface.co/ggml-org-dev/tinygemma3-GGUF/resolve/main/test/"
 WORK = CACHE / "suite"
@@ -86,13 +88,15 @@ def run(side: str, server: Path, only: list[str] | None) -> None:
     """Adds to the side's results; a test's latest result counts."""
     folder = model_folder()
     packages = cached("suite/packages", upstream.SHA256, make_python)
-    models = {"llama": "llama", "bert": "bert", "gemma": "model", "mmproj": "mmproj"}
+    names = {"llama": "llama", "bert": "bert", "gemma": "model", "mmproj": "mmproj"}
+    models = {kind: folder / f"{name}.gguf" for kind, name in names.items()}
+    models |= {"infill": specialist("coder"), "reranker": specialist("cross-encoder")}
     settings = {
         "LLAMA_SERVER_BIN_PATH": str(server.resolve()),
         "LLAMA_SERVER_TEST_PORT_BASE": str(free_ports(1)[0]),
         "LLAMA_ARG_THREADS": "1",
         "PYTHONPATH": os.pathsep.join([".", str(packages), str(Path(__file__).parent)]),
-        "SUITE_MODELS": json.dumps({kind: str(folder / f"{name}.gguf") for kind, name in models.items()}),
+        "SUITE_MODELS": json.dumps({kind: str(path) for kind, path in models.items()}),
         "SUITE_RESULTS": str(WORK / f"{side}.jsonl"),
     }
     if only is None:
