@@ -7,7 +7,7 @@ import pytest
 
 from harness import models, run_sublet
 from harness.bert import bert_states
-from harness.pictures import card, data_url
+from harness.pictures import card, data_url, plain
 from harness.rpc import protos
 from models.specialists import TEMPLATE
 
@@ -78,6 +78,14 @@ def test_a_causal_reranker_scores_its_template_in_any_number_of_passes(serve_cau
     length = len(TEMPLATE.format(**typed)) - len("<|im_start|><|im_end|>") + 2
     reply = rerank(serve_causal(), query=typed["query"], documents=[typed["document"]])
     assert reply["usage"]["prompt_tokens"] == length
+
+
+def test_pictures_count_in_their_own_passage(serve_causal):
+    server = serve_causal("--mmproj", models.specialist("mmproj"), "--image-max-tokens", 64)
+    one, other = ({"text": "See", "image": data_url(picture)} for picture in (card(), plain("green")))
+    same, again, mixed = scores(server, query=one, documents=[one, one, other])
+    [swapped] = scores(server, query=other, documents=[one])
+    assert abs(same - again) < 1e-5 and min(abs(same - mixed), abs(mixed - swapped), abs(same - swapped)) > 1e-4
 
 
 @pytest.mark.parametrize(

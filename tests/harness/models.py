@@ -95,7 +95,7 @@ def audio(name: str) -> Path:
 
 
 def specialist(name: str) -> Path:
-    """A tiny model for one job: coder, reranker or cross-encoder."""
+    """A tiny model for one job: coder, reranker or cross-encoder; or the reranker's mmproj."""
     return generated("specialists", "tests/models/specialists.py").folder / f"{name}.gguf"
 
 

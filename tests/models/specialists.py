@@ -9,7 +9,7 @@ import numpy as np
 from harness import upstream
 from models.plain import LAYERS, WIDTH, add_sizes, write_bert
 from models.scripted import CONTROL, add_pieces, raw
-from models.shaped import Writer, dense
+from models.shaped import Shape, Writer, dense, write_mmproj
 
 FIM = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"]
 TEMPLATE = "<|im_start|>Query: {query}\nDocument: {document}<|im_end|>"
@@ -67,3 +67,4 @@ if __name__ == "__main__":
     write_qwen3(folder / "coder.gguf", reranks=False)
     write_qwen3(folder / "reranker.gguf", reranks=True)
     write_cross_encoder(folder / "cross-encoder.gguf")
+    write_mmproj(folder / "mmproj.gguf", Shape(width=WIDTH, vision_layers=1, vision_width=256, vision_ffn=64))
