@@ -273,8 +273,8 @@ impl Cache {
     /// Brings the pages of `cells` to the device, to be written. The device must be idle.
     pub fn open_for_writing(&self, pages: &[u32], cells: Range<usize>) {
         let (frames, buffer) = &mut *self.frames.borrow_mut();
-        for index in cells.start / PAGE..cells.end.div_ceil(PAGE) {
-            let Some(Exchange { near, far, has_cells }) = frames.bring_near(pages[index]) else { continue };
+        for (index, &page) in pages[..cells.end.div_ceil(PAGE)].iter().enumerate().skip(cells.start / PAGE) {
+            let Some(Exchange { near, far, has_cells }) = frames.bring_near(page) else { continue };
             let [near, far] = [near, far].map(|frame| self.frame(frame).remove(0));
             let (leaving, coming) = buffer.bytes_mut().split_at_mut(near.bytes.len());
             let is_begun = index * PAGE < cells.start;
