@@ -11,6 +11,8 @@ WORKDIR /source
 COPY . .
 # RTX 3090, 4090 and 5090.
 ARG CUDA_ARCHITECTURES="86-real;89-real;120-real"
+# For --version, since the build sees no repository.
+ARG SUBLET_COMMIT=""
 # hadolint ignore=SC1091,SC2154
 RUN source deploy/setup.sh \
     && install_build_tools \

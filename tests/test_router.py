@@ -199,6 +199,15 @@ def test_models_stay_together_while_their_plans_fit_and_metrics_name_each(place)
     assert server.process.returncode == 0 and not any(child.is_running() for child in children)
 
 
+def test_models_share_a_folder_on_disk_and_find_their_own_conversations_after_a_restart(place, tmp_path):
+    talk, replies = [{"role": "system", "content": "Bee. " * 100}, user("Bee? " * 60)], []
+    for _ in range(2):
+        with router(place, "--slot-save-path", tmp_path) as server:
+            replies.append([server.chat(talk, model=name) for name in ("dense", "seeing")])
+    for first, again in zip(*replies, strict=True):
+        assert first.timings["cache_n"] == 0 and again.timings["cache_n"] > 700 and same_result(again, first, 0.02)
+
+
 def test_without_autoload_models_are_loaded_and_unloaded_by_hand_and_the_list_can_be_read_again(tmp_path):
     preset = tmp_path / "models.ini"
     preset.write_text(f"[*]\nm = {models.dense().model}\n[a]\nload-on-startup = true\n[b]\n")

@@ -65,7 +65,7 @@ jobs:
           TOKEN: ${{ github.token }}
         run: |
           image=ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}
-          docker build --file deploy/Dockerfile --tag "$image" .
+          docker build --file deploy/Dockerfile --build-arg SUBLET_COMMIT="${GITHUB_SHA::9}" --tag "$image" .
           docker run --rm "$image" --version
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
           docker push "$image"

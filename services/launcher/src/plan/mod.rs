@@ -51,6 +51,8 @@ pub struct Plan {
     pub free: Bytes,
     /// What is free before `--memory-limit`.
     pub available: Bytes,
+    /// Whether more memory would change nothing.
+    pub is_ample: bool,
 }
 
 impl Plan {
@@ -136,6 +138,7 @@ impl Plan {
             spare,
             free,
             available,
+            is_ample: (sizes, mode, process, host_experts) == (options.fastest(), modes[0], processes[0], 0),
         };
         if process == Process::Decoder && processes.len() > 1 && chosen.is_some() {
             tracing::info!(

@@ -19,7 +19,7 @@ use crate::plan::{Plan, available_on_host};
 use crate::settings::Settings;
 
 /// The variables that may change a plan without changing a flag.
-const VARIABLES: [&str; 4] = ["CUDA_", "GGML_", "LD_", "SUBLET_STOCK_"];
+const VARIABLES: [&str; 4] = ["CUDA_", "GGML_", "LD_", "SUBLET_"];
 /// So little more free memory is no reason to plan again.
 const NEGLIGIBLE: Bytes = Bytes::mib(32);
 const SURVEY_TIME: Duration = Duration::from_secs(2);
@@ -76,7 +76,8 @@ impl Recall {
         let (least, most) = (*candidates.iter().min()?, *candidates.iter().max()?);
         let limited = |free| settings.flags.memory.within_limit(free);
         // The best sizes within a budget are also the best within any smaller one that holds them.
-        let holds = plan.usage.total + plan.spare <= limited(least) && limited(most) <= plan.free + NEGLIGIBLE;
+        let is_best = plan.is_ample || limited(most) <= plan.free + NEGLIGIBLE;
+        let holds = is_best && plan.usage.total + plan.spare <= limited(least);
         let can_pin = plan.host_cache.0 <= self.free.host.0 / 2;
         (holds && can_pin).then(|| Plan { available: least, free: limited(least), ..plan })
     }
