@@ -101,6 +101,13 @@ def test_a_request_s_model_chooses_and_answers_as_it_does_alone(one_at_a_time):
     assert 'POST /v1/messages "dense": prompt' in one_at_a_time.log
 
 
+def test_a_stored_response_is_continued_by_another_model(one_at_a_time):
+    ask = {"input": "Ant. " * 20, "max_output_tokens": 2}
+    first = one_at_a_time.post("/v1/responses", {**ask, "model": "seeing"}).json()
+    second = one_at_a_time.post("/v1/responses", {**ask, "model": "dense", "previous_response_id": first["id"]}).json()
+    assert second["usage"]["input_tokens"] > first["usage"]["input_tokens"] + 100
+
+
 def test_the_command_line_beats_a_model_s_section_which_beats_the_global_one(one_at_a_time):
     for name, top_k, length in ("dense", 6, 7), ("seeing", 5, 9):
         params = one_at_a_time.get(f"/props?model={name}").json()["default_generation_settings"]["params"]
