@@ -152,7 +152,7 @@ def cases() -> list[Case]:
     tiny = (*models.tiny().flags, "-c", 4096, "-np", 1, "-t", 1, "--image-max-tokens", 64)
     return [
         Case("{} pictures", pictures, (10, 100), qwen),
-        Case("A video of {} minutes, in 4,096 tokens", video, (1, 10), qwen),
+        Case("Minutes of video, at a budget of 4,096 tokens: {}", video, (1, 10), qwen),
         Case("{} tools", tools, (20, 200), qwen),
         Case("{} messages", messages, (100, 1000), qwen),
         Case("{} messages, only rendered, by Gemma 4's template", rendering, (100, 1000), gemma),
