@@ -278,7 +278,7 @@ def blanked(file):
         (lambda: film(frames_of(40))[:-3000], "it is cut short"),
         (lambda: blanked(mp4("-movflags faststart")), "it is damaged"),
         (lambda: ffmpeg("-f lavfi -i sine=d=1", "a.m4a"), "it has no frames"),
-        (lambda: still(H264, "a.mkv").replace(b"V_MPEG4/ISO/AVC", b"V_MPEG9/ISO/AVC"), "(?i:decoder)"),
+        (lambda: still(H264, "a.mkv").replace(b"V_MPEG4/ISO/AVC", b"V_MPEG9/ISO/AVC"), "does not know its codec"),
     ],
     ids=["empty", "HTML", "playlist", "no index", "cut MP4", "cut MKV", "damaged", "only sound", "unknown codec"],
 )

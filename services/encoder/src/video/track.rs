@@ -13,7 +13,7 @@ pub(super) const SUBJECT: &str = "the video";
 pub(super) const INPUT: [&str; 6] =
     ["-protocol_whitelist", "file", "-format_whitelist", "mov,matroska,gif", "-i", "/dev/stdin"];
 const FFPROBE: Program = Program { name: "ffprobe", package: "ffmpeg" };
-const ENTRIES: &str = "stream=width,height,sample_aspect_ratio,color_transfer,time_base,avg_frame_rate\
+const ENTRIES: &str = "stream=codec_name,width,height,sample_aspect_ratio,color_transfer,time_base,avg_frame_rate\
                        :stream_side_data=displaymatrix:packet=pts,flags";
 /// Nine hours at 30 a second.
 const MOST_FRAMES: usize = 1_000_000;
@@ -75,6 +75,9 @@ impl Track {
         stamps.sort_unstable();
         stamps.dedup();
         let fact = |name: &str| stream.get(name).map_or("", String::as_str);
+        if fact("codec_name") == "unknown" {
+            return Err(unreadable("FFmpeg does not know its codec"));
+        }
         let side = |name| fact(name).parse::<u32>().ok().filter(|&side| side > 0);
         let sides = side("width").zip(side("height")).filter(|_| !stamps.is_empty());
         let ((width, height), tick) =
