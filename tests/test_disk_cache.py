@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import shutil
+import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +16,9 @@ import requests
 from harness import Server, differs, models, same_result, user, wait_until
 from harness.pictures import noise
 from harness.usage import MIB
+from harness.videos import film, watch
 from miniature import stored
+from models import stored_qwen4
 
 NOISE = 0.001
 PICTURES = ("--image-min-tokens", 1, "--image-max-tokens", 16)
@@ -46,6 +49,12 @@ def start(folder, *flags, kind="own", under=()):
 
 def records(folder):
     return sorted(folder.glob("sublet-cache-1/records/*/*"))
+
+
+def furthest_record(folder):
+    with contextlib.closing(sqlite3.connect(folder / "sublet-cache-1/index.sqlite", timeout=60)) as index:
+        [(key,)] = index.execute("SELECT key FROM records ORDER BY length DESC, size DESC LIMIT 1")
+    return next(path for path in records(folder) if path.name == key.hex())
 
 
 def kill(server):
@@ -131,6 +140,18 @@ def test_each_turn_is_written_by_itself_with_its_reply_and_so_outlasts_a_kill(tm
     assert ours["id"] == theirs["id"] and abs(ours["logprob"] - theirs["logprob"]) < NOISE
 
 
+@pytest.mark.parametrize("kind", ["own", "stock"])
+def test_a_video_comes_back_for_the_same_frames_also_beside_a_draft_model(tmp_path, kind):
+    chat = watch(film([noise(seed) for seed in range(4)]), "Ant? " * 60)
+    flags = ("-md", models.dense().model, "--spec-type", "draft-simple")
+    with start(tmp_path, *flags, kind=kind) as server:
+        first = server.chat(chat)
+    with start(tmp_path, *flags, "-np", 1, "--spec-draft-n-max", 5, kind=kind) as server:
+        again, other = server.chat(chat), server.chat(chat, video_fps=1)
+    assert is_loaded(again) and same_result(again, first, NOISE) and "encode_ms" not in again.timings
+    assert again.drafted > 0 and other.timings["cache_n"] < 100 and "WARN" not in server.log
+
+
 def nudge(path):
     """Changes one value in the middle of a file, and neither its name, its size nor its time."""
     status, file = path.stat(), gguf.GGUFReader(path, "r+")
@@ -157,6 +178,29 @@ def test_an_entry_serves_only_the_same_weights_mmproj_adapters_and_cache_types(t
     assert cached("-c", 2048, "-np", 1) > 800
 
 
+def test_an_entry_serves_only_the_same_n_gram_table(tmp_path):
+    model = models.qwen4("--separate-table")
+    table = Path(shutil.copy(model.folder / "table.gguf", tmp_path))
+
+    def cached():
+        with start(tmp_path / "cache", *model.flags, "--ple", table) as server:
+            return server.chat(talk("Ant", None)).timings["cache_n"]
+
+    assert cached() == 0 and cached() > 800
+    nudge(table)
+    assert cached() == 0
+
+
+def test_an_entry_serves_only_a_context_with_the_same_longrope_factors(tmp_path):
+    def ask(context):
+        with start(tmp_path, "-m", models.llama("--long-rope").model, "-c", context, kind="llama") as server:
+            return server.chat(talk("Ant", None)), server.chat(talk("Ant", None), cache_prompt=False)
+
+    (short, _), (long, read), (longer, _) = ask(2048), ask(2304), ask(4096)
+    assert differs(short, read, NOISE) and same_result(long, read, NOISE)
+    assert is_loaded(longer) and same_result(longer, read, NOISE)
+
+
 def flip(data, rng):
     data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
 
@@ -181,9 +225,7 @@ def test_damaged_files_cost_a_fresh_reading_and_a_log_line_and_are_written_again
             path.write_bytes(data)
 
     faults = {harm.__name__: lambda harm=harm: damage(harm, records(folder)) for harm in (flip, tear, truncate)}
-    faults["one file"] = lambda: max(
-        records(folder), key=lambda path: (path.stat().st_size, -path.stat().st_mtime_ns)
-    ).unlink()
+    faults["one file"] = lambda: furthest_record(folder).unlink()
     faults["index"] = lambda: damage(tear, folder.glob("*/index.sqlite"))
     # With one slot and no host memory, a conversation that has been displaced can come only from the folder.
     with start(folder, "-np", 1, "--cache-ram", 0, kind=kind) as server:
@@ -306,7 +348,9 @@ def test_a_slot_is_saved_erased_and_restored_into_another_server_and_slot(tmp_pa
         assert restored == name | {"id_slot": 0, "n_restored": held, "n_read": size}
         wait_until(lambda: [slot["n_prompt_tokens"] for slot in server.get("/slots").json()] == [held, 0], "it shows")
         reply = server.chat(chat, id_slot=0)
+        server.chat(talk("Bee", None))
     assert is_loaded(reply) and same_result(reply, cold(chat, kind), NOISE) and "tokens from" not in server.log
+    assert not records(tmp_path) and "WARN" not in server.log
 
 
 def test_a_slot_action_refuses_bad_names_slots_and_files_and_waits_for_a_running_reply(tmp_path, serve, cold):
@@ -346,7 +390,11 @@ def test_a_slot_action_refuses_bad_names_slots_and_files_and_waits_for_a_running
             assert [act(action, name).status_code for action in ("save", "restore")] == [400, 400], name
         assert [act("save", "good", slot).status_code for slot in (2, -1, "one")] == [400] * 3
         assert act("load", "good").status_code == 400
-        assert act("save", "link").ok and outside.read_bytes() == sound
+        (folder / "subfolder").mkdir()
+        assert [act("save", name).status_code for name in ("link", "text", "subfolder")] == [400] * 3
+        assert (folder / "link").is_symlink() and (folder / "text").read_text() == "Hello " * 99
+        (folder / "llama-server's").write_bytes(b"qsgg" + bytes(99))
+        assert all(act("save", name).ok for name in ("cut", "flipped", "llama-server's"))
         assert same_result(server.chat(talk("Ant"), id_slot=0), cold(talk("Ant")), NOISE)
     for flags, cause in (("-c", 1024), "context holds 1024"), (("-ctk", "f16"), "another model"):
         with start(folder, *flags) as server:
@@ -360,4 +408,13 @@ def test_the_miniatures_stored_conversation_goes_on_as_if_it_had_been_read(tmp_p
     with Server(*stored.FLAGS, "--slot-save-path", shutil.copytree(stored.SAMPLE, tmp_path / "cache")) as server:
         loaded, read = server.chat(stored.MESSAGES), server.chat(stored.MESSAGES, cache_prompt=False)
     assert loaded.timings["cache_n"] > 256 and same_result(loaded, read, 0.1)
+    assert (loaded.drafted, loaded.accepted) == (read.drafted, read.accepted) and "WARN" not in server.log
+
+
+def test_qwen4s_stored_conversation_goes_on_as_if_it_had_been_read(tmp_path):
+    """The same for its indexers' keys and windows and its n-grams: see tests/models/stored_qwen4.py."""
+    folder, messages = shutil.copytree(stored_qwen4.SAMPLE, tmp_path / "cache"), stored_qwen4.MESSAGES
+    with Server(*stored_qwen4.FLAGS, "--slot-save-path", folder) as server:
+        loaded, read = server.chat(messages), server.chat(messages, cache_prompt=False)
+    assert loaded.timings["cache_n"] > 256 and same_result(loaded, read, NOISE)
     assert (loaded.drafted, loaded.accepted) == (read.drafted, read.accepted) and "WARN" not in server.log

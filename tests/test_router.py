@@ -136,6 +136,24 @@ def test_a_conversation_survives_a_switch_and_back(one_at_a_time):
     assert again.timings["cache_n"] > 700 and same_result(again, first, 0.02)
 
 
+def test_models_share_a_folder_and_a_slot_action_goes_to_the_model_that_it_names(place, tmp_path):
+    talk = [user("Ant? " * 80)]
+    with router(place, "--models-max", 1, "--cache-ram", 0, "--slot-save-path", tmp_path) as server:
+
+        def act(action, model):
+            return server.post(f"/slots/1?action={action}", {"filename": "ant.bin", "model": model})
+
+        first = server.chat(talk, model="seeing", id_slot=1)
+        held = act("save", "seeing").json()["n_saved"]
+        assert "another model" in message(act("restore", "dense"), 400)
+        again = server.chat(talk, model="seeing")
+        assert again.timings["cache_n"] > 400 and same_result(again, first, 0.02)
+        assert act("restore", "seeing").json()["n_restored"] == held > 400
+        assert server.post("/slots/1?action=erase&model=seeing").json()["n_erased"] == held
+        assert "model name is missing" in message(server.post("/slots/1?action=erase"), 400)
+    assert "cannot take a conversation" not in server.log
+
+
 def test_a_running_reply_ends_before_its_model_gives_way_and_one_who_gives_up_costs_it_nothing(one_at_a_time):
     server = one_at_a_time
     server.chat("Hi", model=CACHED)

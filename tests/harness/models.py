@@ -79,9 +79,9 @@ def family(name: str) -> Model:
     return generated(name, "tests/models/families.py", name)
 
 
-def llama() -> Model:
-    """A tiny model that has neither a recurrent state nor a sliding window, nor an mmproj."""
-    return generated("llama", "tests/models/llama.py")
+def llama(*options: str) -> Model:
+    """A tiny model that has neither a recurrent state nor a sliding window, nor an mmproj. It takes --long-rope."""
+    return generated("".join(["llama", *options]), "tests/models/llama.py", *options)
 
 
 def adapter(name: str) -> Path:

@@ -33,6 +33,8 @@ def pytest_configure() -> None:
             name = f"{server.model_hf_repo} {server.model_hf_file}"
             kind = next((kind for kind in ("bert", "gemma", "infill", "reranker") if kind in name), "llama")
             server.model_file, server.model_hf_repo, server.model_hf_file = models[kind], None, None
+        if server.model_draft_hf_repo:
+            server.model_draft, server.model_draft_hf_repo = server.model_file, None
         server.offline = True
         os.environ.pop("LLAMA_ARG_MMPROJ", None)
         if server.model_file == models["gemma"] and not server.no_mmproj:

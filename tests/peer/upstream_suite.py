@@ -30,7 +30,7 @@ from models import plain, scripted
 # The other files test what Sublet leaves out, or download a draft model.
 FILES = (
     *("basic", "chat_completion", "completion", "compat_anthropic", "compat_oai_responses", "ctx_shift", "embedding"),
-    *("ignore_eos", "metrics", "security", "sleep", "template", "tokenize", "tool_call", "vision_api"),
+    *("ignore_eos", "metrics", "security", "sleep", "slot_save", "template", "tokenize", "tool_call", "vision_api"),
     *("infill", "rerank"),
 )
 PICTURES_URL = "https://huggingface.co/ggml-org-dev/tinygemma3-GGUF/resolve/main/test/"
@@ -75,6 +75,8 @@ def copy_suite(tree: Path, pictures_url: str) -> Path:
     shutil.rmtree(tree, ignore_errors=True)
     for folder in ("tools/server/tests", "models/templates"):
         shutil.copytree(source / folder, tree / folder)
+    # The suite saves slots there.
+    (tests / "tmp").mkdir(exist_ok=True)
     (tree / "tools/mtmd").mkdir()
     pictures.card().save(tree / "tools/mtmd/test-1.jpeg")
     for name in FILES:

@@ -37,8 +37,11 @@ fn settings(config: &Config, models: &Models, layout: Layout, has_head: bool) ->
     let model = &config.model;
     let runner = match layout {
         Layout::Paged(pages) => format!("own {OWN_LAYOUT} {} {}", pages.page_size.0, pages.state_size.0),
-        // Without flash attention the values are transposed.
-        Layout::Unified { .. } => format!("stock {} {:?}", Snapshot::format(), model.flash_attention),
+        Layout::Unified { .. } => {
+            let rope = if models.text.is_extended_by(config.sizes.context) { " long" } else { "" };
+            // Without flash attention the values are transposed.
+            format!("stock {} {:?}{rope}", Snapshot::format(), model.flash_attention)
+        }
     };
     // The layers on the host have a part of each page and state to themselves.
     let layers = model.weights.gpu_layers.map_or("all".into(), |count| count.to_string());
@@ -79,14 +82,19 @@ impl Tiers {
         memory.chain(self.disk.iter().map(|(_, storage)| storage))
     }
 
-    /// The memory, unless nothing will wake the model.
+    /// The cache on disk, unless the folder is only for named files.
+    pub fn shelf(&self) -> Option<&Storage> {
+        self.disk.as_ref().map(|(_, storage)| storage).filter(|storage| storage.has_room())
+    }
+
+    /// The memory, unless it may take nothing or nothing will wake the model.
     pub fn bed(&self) -> Option<&(Arc<Memory>, Storage)> {
-        self.memory.as_ref().filter(|(memory, _)| memory.is_wanted())
+        self.memory.as_ref().filter(|(memory, storage)| storage.has_room() && memory.is_wanted())
     }
 
     /// Whether a decoder that stops now has anywhere to put its conversations.
     pub fn keeps_anything(&self) -> bool {
-        self.disk.is_some() || self.bed().is_some()
+        self.shelf().is_some() || self.bed().is_some()
     }
 
     pub fn folder(&self) -> Result<&(Folder, Storage), Error> {

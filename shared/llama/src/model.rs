@@ -174,6 +174,16 @@ impl Model {
         TokenCount(self.fact(sys::llama_model_n_ctx_train).cast_unsigned())
     }
 
+    /// Whether a context of this size is longer than the one that the model had before it was extended. With LongRoPE,
+    /// llama.cpp then rotates every key by other factors.
+    pub fn is_extended_by(&self, context: TokenCount) -> bool {
+        /// llama.cpp rounds a context up to a multiple of this.
+        const PADDING: u32 = 256;
+        let original = self.metadata(&format!("{}.rope.scaling.original_context_length", self.architecture()));
+        let original = original.and_then(|length| length.parse().ok()).unwrap_or(self.trained_context().0);
+        context.0.next_multiple_of(PADDING) > original
+    }
+
     /// The number of weights.
     pub fn parameters(&self) -> u64 {
         self.fact(sys::llama_model_n_params)

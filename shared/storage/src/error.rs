@@ -30,7 +30,7 @@ pub enum Error {
     /// A part of the conversation was dropped while it was being written or read.
     #[error("a part of the conversation is gone")]
     Gone,
-    /// The name could lead out of the folder, or is no name.
+    /// The name could lead out of the folder, is no name, or is taken by something else.
     #[error("the file name {0}")]
     Name(&'static str),
     /// A model's file is no longer the one that was loaded.

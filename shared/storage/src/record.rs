@@ -11,7 +11,7 @@ use crate::buffer::{Buffer, Buffers};
 use crate::key::Key;
 use crate::{Error, Result, VERSION};
 
-const MAGIC: &[u8; 8] = b"SUBLETKV";
+pub const MAGIC: &[u8; 8] = b"SUBLETKV";
 /// The magic, the version, the number of parts, the key and the checksum. The parts' lengths follow.
 const HEADER: usize = 8 + 4 + 4 + 32 + 32;
 const MOST_PARTS: u32 = 64;

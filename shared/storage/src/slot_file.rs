@@ -1,8 +1,10 @@
 //! A slot under a name: one file with its manifest, and then its records in the order in which they are loaded.
 
 use std::fs::{self, File, OpenOptions};
+use std::io::Read;
 use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 use std::time::SystemTime;
 
 use rustix::fs::OFlags;
@@ -18,6 +20,9 @@ use crate::record::{self, Record};
 use crate::storage::Storage;
 use crate::write::{PageSource, batches, checkpoint};
 use crate::{Error, Result};
+
+/// How llama-server's saved slots begin.
+const LLAMA_MAGIC: &[u8] = b"qsgg";
 
 /// The name of a file directly in the folder.
 #[derive(Clone, Debug)]
@@ -41,6 +46,18 @@ impl FileName {
     }
 }
 
+/// The folder may hold other things, such as the model, which no caller may replace.
+fn check_replaceable(path: &Path) -> Result<()> {
+    // If it cannot be looked at, it cannot be replaced either.
+    let Ok(status) = path.symlink_metadata() else { return Ok(()) };
+    let mut start = Vec::new();
+    if status.is_file() {
+        File::open(path)?.take(record::MAGIC.len() as u64).read_to_end(&mut start)?;
+    }
+    let is_slot = status.is_file() && (record::MAGIC.starts_with(&start) || start.starts_with(LLAMA_MAGIC));
+    is_slot.then_some(()).ok_or(Error::Name("is taken by something that is not a saved slot"))
+}
+
 /// A named file whose manifest has been read.
 pub struct SlotFile {
     file: File,
@@ -52,20 +69,22 @@ pub struct SlotFile {
 }
 
 impl Storage {
-    /// Writes a conversation under a name in `folder`, and gives the file's size. An earlier file stays until this one is
-    /// whole and on the disk.
+    /// Writes a conversation under a name in `folder`, and gives the file's size. An earlier slot stays until this one is
+    /// whole and on the disk, and anything else of that name is left alone.
     pub fn save_file<P: AsRef<[u8]>>(
         &self,
         (folder, name): (&Folder, &FileName),
         conversation: &Conversation<Vec<P>>,
         pages: PageSource<'_, P>,
     ) -> Result<Bytes> {
+        let path = folder.path().join(&name.0);
+        check_replaceable(&path)?;
         let moment = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
         let partial = folder.partial().join(format!("{}-{moment}", std::process::id()));
         let file = folder::create(&partial)?;
         let written = self.fill(&file, conversation, pages).and_then(|size| {
             file.sync_all()?;
-            fs::rename(&partial, folder.path().join(&name.0))?;
+            fs::rename(&partial, &path)?;
             Ok(size)
         });
         written.inspect_err(|_| drop(fs::remove_file(&partial)))

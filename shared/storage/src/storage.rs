@@ -37,6 +37,11 @@ impl Storage {
         Self { medium, model, layout, limit }
     }
 
+    /// Whether its limit lets it take anything.
+    pub fn has_room(&self) -> bool {
+        self.limit > Bytes(0)
+    }
+
     /// The room that the records of all models take.
     pub fn size(&self) -> Result<Bytes> {
         self.medium.query(|index| index.total().map(Bytes))

@@ -89,7 +89,7 @@ impl Archive {
     }
 
     fn owes(&self, scheduler: &Scheduler) -> bool {
-        self.tiers.disk.is_some() && scheduler.has_unwritten()
+        self.tiers.shelf().is_some() && scheduler.has_unwritten()
     }
 
     /// Does what is due. It comes before each plan, and so before a slot that has just come free is taken again.
@@ -111,7 +111,7 @@ impl Archive {
     fn write_unwritten(&mut self, bench: &mut Bench<'_>, is_quiet: bool) {
         while self.owes(bench.scheduler()) && self.writer.pending() < self.most_pending {
             let Some(Some(export)) = bench.change(|scheduler, _| scheduler.export_unwritten(is_quiet)) else { return };
-            self.writer.store(bench, export, Pace::BesideReplies, |tiers| tiers.disk.as_ref().map(|disk| &disk.1));
+            self.writer.store(bench, export, Pace::BesideReplies, Tiers::shelf);
         }
     }
 
@@ -139,7 +139,10 @@ impl Archive {
                     return drop(reply.send(Err(dropped())));
                 };
                 self.writer.write(bench, export, Pace::AtOnce, move |tiers, conversation, pages| {
-                    let failed = |error| Error::Internal(format!("cannot save the slot: {error}"));
+                    let failed = |error: sublet_storage::Error| match error {
+                        sublet_storage::Error::Name(_) => Error::Invalid(error.to_string()),
+                        _ => Error::Internal(format!("cannot save the slot: {error}")),
+                    };
                     let save = |(folder, storage): &(_, sublet_storage::Storage)| {
                         storage.save_file((folder, &name), conversation, pages).map_err(failed)
                     };
