@@ -71,6 +71,12 @@ def test_any_other_request_has_one_line_too(logger, path, body, headers, words):
     assert words in line
 
 
+def test_a_part_s_type_cannot_flood_the_log(logger):
+    history = [{"role": "user", "content": [{"type": "x" * 5000}]}, {"role": "assistant", "content": "Ah"}, user("Hi")]
+    lines_of(logger, lambda: logger.post(CHAT, chat_body(history), headers=WITH_KEY))
+    assert "a note to the model" in logger.log and "x" * 100 not in logger.log
+
+
 def test_grpc_calls_have_lines_too(logger):
     request = protos().CompletionRequest(prompt=[{"text": SECRET}], options={"max_tokens": 3})
     with grpc.insecure_channel(logger.grpc_address) as channel:
@@ -83,7 +89,7 @@ def test_grpc_calls_have_lines_too(logger):
 
 def test_a_long_prompt_shows_progress_and_a_client_that_leaves_is_noted(logger):
     def ask():
-        body = {"prompt": [7] * 4000, "stream": True, "return_progress": True}
+        body = {"prompt": [7] * 4000, "stream": True, "return_progress": True, "ignore_eos": True}
         with logger.post("/completion", body, headers=WITH_KEY, stream=True) as response:
             chunks, decoder = events(response), logger.services()["decoder"]
             next(chunks)

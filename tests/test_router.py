@@ -1,11 +1,15 @@
 """Several models behind one server."""
 
 import json
+import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import grpc
+import psutil
 import pytest
 import requests
 
@@ -99,6 +103,9 @@ def test_a_request_s_model_chooses_and_answers_as_it_does_alone(one_at_a_time):
     body = {"model": "2nd", "max_tokens": 2, "messages": [{"role": "user", "content": "Hi"}]}
     assert one_at_a_time.post("/v1/messages", body).json()["model"] == "dense"
     assert 'POST /v1/messages "dense": prompt' in one_at_a_time.log
+    for query, in_body in ("seeing", "dense"), ("", "dense"), ("dense", None):
+        reply = one_at_a_time.post(f"/v1/chat/completions?model={query}", chat_body("Hi", model=in_body))
+        assert reply.json()["model"] == "dense"
 
 
 def test_a_stored_response_is_continued_by_another_model(one_at_a_time):
@@ -121,6 +128,7 @@ def test_a_wrong_name_lists_the_models_and_one_that_cannot_load_fails_alone(one_
         refusal = message(one_at_a_time.try_chat("Hi", model=name), 400)
         assert words in refusal and ", ".join(NAMES) in refusal
     assert "not found" in message(one_at_a_time.post("/models/load", {"model": "gpt-5"}), 404)
+    assert "not found" in message(one_at_a_time.get("/metrics?model=gpt-5"), 400)
     assert "failed to load" in message(one_at_a_time.try_chat("Hi", model="broken"), 500)
     assert "ctx-sise" in message(one_at_a_time.try_chat("Hi", model="misspelt"), 500)
     assert listed(one_at_a_time)["broken"]["status"]["failed"] and loaded(one_at_a_time) == {"dense"}
@@ -158,13 +166,16 @@ def test_a_running_reply_ends_before_its_model_gives_way_and_one_who_gives_up_co
     server = one_at_a_time
     server.chat("Hi", model=CACHED)
     decoder = server.services()["decoder"]
-    with server.try_chat("Hi", model=CACHED, max_tokens=600, logprobs=False, stream=True) as running:
+    with server.try_chat("Hi", model=CACHED, max_tokens=1500, logprobs=False, stream=True) as running:
         chunks = events(running)
         next(chunks)
         decoder.suspend()
         with pytest.raises(requests.Timeout):
             requests.post(server.url + "/tokenize", json={"model": "dense", "content": "Hi"}, timeout=1)
         wait_until(lambda: listed(server)["dense"]["status"]["value"] == "unloaded", "nobody waits for it")
+        assert server.post("/models/load", {"model": "dense"}).ok
+        assert server.post("/models/unload", {"model": "dense"}).ok
+        assert listed(server)["dense"]["status"]["value"] == "unloaded"
         with ThreadPoolExecutor() as clients:
             waiting = clients.submit(server.chat, "Hi", model="seeing")
             time.sleep(0.5)
@@ -260,12 +271,47 @@ def test_without_autoload_models_are_loaded_and_unloaded_by_hand_and_the_list_ca
         wait_until(lambda: set(statuses().values()) == {"unloaded"} and not server.services(), "both have been stopped")
 
 
+def test_a_model_keeps_its_own_files_and_a_preset_s_alias_beats_a_download_s(place, tmp_path):
+    other, alias = models.dense().model, "maker/Tiny-GGUF:UD-Q4_K_XL"
+    (preset := tmp_path / "models.ini").write_text(f"[*]\nm = {other}\n[tuned]\nalias = {alias}\n")
+    with router(place, "--models-preset", preset) as server:
+        paths = {name: entry["path"] for name, entry in listed(server).items()}
+        assert paths["tuned"] == str(other) and paths["seeing"] == str(place / "models/seeing/Tiny-UD-Q4_K_XL.gguf")
+        assert paths[CACHED].startswith(str(place / "hub"))
+        assert server.chat("Hi", model=alias).body["model"] == "tuned"
+
+
+def test_only_the_two_models_that_were_stopped_last_keep_their_conversations(place):
+    def memory_files():
+        inodes = set()
+        for link in Path(f"/proc/{server.process.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                if "sublet-conversations" in os.readlink(link):
+                    inodes.add(link.stat().st_ino)
+        return len(inodes)
+
+    names, talk = ["dense", "seeing", CACHED], "Cat. " * 60
+    with router(place, "--no-mmproj") as server:
+        for name in names:
+            server.chat(talk, model=name)
+        assert memory_files() == 3
+        for left, name in zip((2, 1, 0), names, strict=True):
+            assert server.post("/models/unload", {"model": name}).ok
+            wait_until(
+                lambda left=left: len(psutil.Process(server.process.pid).children()) == left, "it has been stopped"
+            )
+        wait_until(lambda: memory_files() == 2, "the oldest has been dropped")
+        assert [server.chat(talk, model=name).timings["cache_n"] > 0 for name in ("seeing", "dense")] == [True, False]
+
+
 def test_sources_that_cannot_be_read_end_the_start(tmp_path):
+    (twice := tmp_path / "twice.ini").write_text("[*]\nm = a.gguf\n[a]\nalias = b\n[b]\n")
     (preset := tmp_path / "models.ini").write_text("[a]\njinja\n")
     for flags, words in [
         ((), "no model"),
         (("--models-dir", tmp_path / "absent"), "--models-dir"),
         (("--models-preset", preset), "line 2"),
+        (("--models-preset", twice), 'both called "b"'),
         (("--models-dir", tmp_path, "--alias", "x"), "belong to one model"),
     ]:
         done = run_sublet(*flags, env={"LLAMA_CACHE": str(tmp_path)})

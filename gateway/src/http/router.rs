@@ -41,21 +41,19 @@ pub async fn layer(
     request: Request,
     next: Next,
 ) -> Answer {
-    let path = request.uri().path();
+    let (path, given) = (request.uri().path(), |name: &str| query.get(name).filter(|value| !value.is_empty()));
     if page::is_file(path) || (path.starts_with("/ui/") && request.method() == Method::POST) {
         return Ok(next.run(request).await);
     }
-    if path == "/props" && query.get("model").is_none_or(String::is_empty) {
+    if path == "/props" && given("model").is_none() {
         return Ok(props(&switchboard));
     }
     let (head, body) = request.into_parts();
     // It is in memory already.
     let body = to_bytes(body, usize::MAX).await.map_err(|cause| Error::Internal(cause.to_string()))?;
-    let model = match query.get("model") {
-        Some(model) => model.clone(),
-        None => named_in(&head.headers, body.clone()).await?,
-    };
-    let may_load = query.get("autoload").map_or(switchboard.autoload, |it| matches!(&**it, "true" | "1"));
+    let in_body = Some(named_in(&head.headers, body.clone()).await?).filter(|model| !model.is_empty());
+    let model = in_body.or_else(|| given("model").cloned()).unwrap_or_default();
+    let may_load = given("autoload").map_or(switchboard.autoload, |it| matches!(&**it, "true" | "1"));
     let purpose = if head.method == Method::GET { Purpose::Lookup } else { Purpose::Work };
     let (served, hold) = switchboard.reach(model, purpose, may_load).await?;
     let routes =

@@ -34,8 +34,14 @@ pub async fn scrape(
     }
     let (mut out, mut started) = (Exposition::default(), None);
     if let Some(switchboard) = &backend.config.switchboard {
-        let listings = switchboard.list(false).await?;
-        for listing in listings.iter().filter(|listing| query.get("model").is_none_or(|name| listing.is_called(name))) {
+        let mut listings = switchboard.list(false).await?;
+        if let Some(name) = query.get("model").filter(|name| !name.is_empty()) {
+            listings.retain(|listing| listing.is_called(name));
+            if listings.is_empty() {
+                return Err(Error::Invalid(format!("model '{name:.200}' not found")).into());
+            }
+        }
+        for listing in &listings {
             out.label_model(&listing.name);
             let is_loaded = u8::from(listing.backend().is_some());
             out.gauge("sublet_model_loaded", "Whether the model is loaded.", is_loaded);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::mem::take;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -65,7 +66,26 @@ impl Catalog {
         let presets = catalog.0.values().filter(|entry| entry.source == "preset" && entry.hides_cached_copy);
         let hidden: Vec<_> = presets.filter_map(|entry| entry.path.clone()).collect();
         catalog.0.retain(|_, it| it.source != "cache" || it.path.as_ref().is_none_or(|path| !hidden.contains(path)));
+        catalog.settle_names().map_err(Error::Flags)?;
         Ok(catalog)
+    }
+
+    /// Leaves each name to one model. A download gives way, since it may come long after the preset was written.
+    fn settle_names(&mut self) -> Result<(), String> {
+        let mut owners = BTreeMap::new();
+        for (name, entry) in self.0.iter().filter(|(_, entry)| entry.source != "cache") {
+            for called in entry.aliases.iter().chain([name]) {
+                if let Some(other) = owners.insert(called.clone(), name.clone()).filter(|other| other != name) {
+                    return Err(format!(
+                        "the models {other:?} and {name:?} are both called {called:?}; remove an alias"
+                    ));
+                }
+            }
+        }
+        self.0.retain(|name, entry| entry.source != "cache" || !owners.contains_key(name));
+        let downloads = self.0.values_mut().filter(|entry| entry.source == "cache");
+        downloads.for_each(|entry| entry.aliases.retain(|alias| !owners.contains_key(alias)));
+        Ok(())
     }
 
     /// The name of the model that is called `wanted`.
@@ -85,9 +105,11 @@ impl Catalog {
             self.0.entry(name.clone()).or_default().source = "preset";
         }
         for (name, entry) in &mut self.0 {
+            let files = take(&mut entry.own);
             global
                 .iter()
                 .try_for_each(|section| entry.apply(section, speller).map_err(|cause| format!("[*]: {cause}")))?;
+            entry.own = take(&mut entry.own).under(&files);
             let mut own = named.iter().filter(|(other, _)| other == name);
             entry.problem = own.try_for_each(|(_, section)| entry.apply(section, speller)).err();
         }

@@ -157,7 +157,12 @@ impl<'a> Driver<'a> {
         if !self.policy.is_running(&name) {
             return Err(Error::Invalid("model is not running".into()));
         }
-        self.policy.dismiss(&name);
+        // An order to load it must not go on to cost other models their place.
+        let orders = self.policy.waiting_for(&name).into_iter().filter(|ticket| !self.replies.contains_key(ticket));
+        orders.for_each(|ticket| self.policy.leave(ticket));
+        if self.policy.is_running(&name) {
+            self.policy.dismiss(&name);
+        }
         Ok(())
     }
 
@@ -210,6 +215,10 @@ impl<'a> Driver<'a> {
         while let actions @ [_, ..] = &self.policy.decide()[..] {
             actions.iter().for_each(|action| self.carry_out(action));
         }
+        // A model that is on its way back does not count.
+        let is_stopped = |name: &str| !self.policy.is_running(name);
+        let excess = self.kept.iter().filter(|(name, _)| is_stopped(name)).count().saturating_sub(MOST_KEPT);
+        self.kept.extract_if(.., |(name, _)| is_stopped(name)).take(excess).for_each(drop);
     }
 
     fn carry_out(&mut self, action: &Action) {
@@ -245,7 +254,6 @@ impl<'a> Driver<'a> {
         let aliases = self.catalog.0.get(name).map(|entry| entry.aliases.clone()).unwrap_or_default();
         let (names, switchboard) = ([vec![name.to_owned()], aliases].concat(), self.switchboard.clone());
         let conversations = self.kept.extract_if(.., |(owner, _)| owner == name).last();
-        self.kept.drain(..self.kept.len().saturating_sub(MOST_KEPT));
         let instance = self.instance(name);
         instance.host_cache = conversations.map(|(_, conversations)| conversations);
         match instance.start(names, &switchboard) {

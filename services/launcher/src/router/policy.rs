@@ -77,6 +77,10 @@ impl Policy {
         self.queue.len()
     }
 
+    pub fn waiting_for(&self, model: &str) -> Vec<Ticket> {
+        self.queue.iter().filter(|waiter| waiter.model == model).map(|waiter| waiter.ticket).collect()
+    }
+
     /// Whether no model takes anything of that device.
     pub fn is_vacant(&self, on_gpu: bool) -> bool {
         self.models
