@@ -2,11 +2,12 @@
 
 import json
 import re
+import shutil
 
 import pytest
 from playwright.sync_api import expect
 
-from harness import Server, models, pdfs
+from harness import Server, models, pdfs, videos
 from harness.browser import ask, chromium, launch, send
 from harness.pictures import encode, noise
 from harness.server import wait_until
@@ -272,6 +273,18 @@ def test_a_pdf_reaches_the_model_and_stays_in_the_chat(page, server):
     assert "Quarterly figures" in server.post("/apply-template", bodies[0]).json()["prompt"]
 
 
+@pytest.mark.parametrize("name", ["clip.mov", "clip.mkv"])
+def test_a_video_reaches_the_model(page, server, name):
+    bodies = visit(page, server)
+    choose_files(
+        page, **{name: videos.film([noise(len(name) + ord(it)) for it in name], options="-c:v mjpeg", name=name)}
+    )
+    expect(page.locator("#attached")).to_have_text(name)
+    ask(page, "What happens?")
+    expect(page.locator(".assistant .note")).to_contain_text("swap")
+    assert [part["type"] for part in bodies[0]["messages"][0]["content"]] == ["video_url", "text"]
+
+
 @pytest.mark.parametrize("width", [1280, 360])
 def test_a_very_wide_picture_fits(page, server, width):
     page.set_viewport_size({"width": width, "height": 720})
@@ -366,6 +379,33 @@ def test_the_page_names_the_model_and_offers_a_choice_among_several(page, server
     ask(page, "Hello")
     assert [body["model"] for body in bodies] == ["base", "law"]
     expect(page.locator(".assistant .note")).to_have_text([re.compile("^base · "), re.compile("^law · ")])
+
+
+def test_behind_a_router_a_message_loads_the_chosen_model_and_looking_does_not(page, tmp_path):
+    shutil.copytree(models.tiny().folder, tmp_path / "seeing")
+    shutil.copy(models.dense().model, tmp_path / "blind.gguf")
+    sizes = "-c", 2048, "-t", 1, "--image-max-tokens", 16
+    with Server(
+        "--models-dir", tmp_path, "--models-max", 1, *sizes, *FLAGS, env={"LLAMA_CACHE": str(tmp_path)}
+    ) as server:
+        page.goto(server.url)
+        expect(page.get_by_role("status")).to_have_text("blind is unloaded. A message loads it.")
+        page.get_by_label("Model").select_option("seeing")
+        make_the_model_say(page, "*Yes*")
+        ask(page, "Look.", encode(noise(708)))
+        expect(page.locator("#model option")).to_have_text(["blind (unloaded)", "seeing (loaded)"])
+        expect(page.locator("#leases li")).to_have_count(1)
+
+        page.get_by_label("Model").select_option("blind")
+        expect(page.locator("#panels")).to_be_hidden()
+        ask(page, "And you?")
+        expect(page.locator(".assistant .note")).to_have_text([re.compile("^seeing · "), re.compile("^blind · ")])
+        expect(page.locator(".assistant em")).to_have_text(["Yes", "Yes"])
+        page.reload()
+        expect(page.locator("#panels")).to_be_visible()
+        expect(page.get_by_label("Model")).to_have_value("blind")
+        choose_files(page, photo=encode(noise(708)))
+        expect(page.get_by_role("alert")).to_have_text("photo cannot be attached: the model takes PDFs.")
 
 
 def test_no_webui_takes_the_page_away(serve_small):

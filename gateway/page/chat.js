@@ -221,12 +221,12 @@ for (const [name, source] of [["paste", "clipboardData"], ["drop", "dataTransfer
 document.addEventListener("dragover", (event) => event.preventDefault());
 
 server.addEventListener("back", showTurns);
-server.addEventListener("activity", () => {
-  const accept = attachments.accept(server.modalities);
-  byId("files").accept = accept;
-  byId("attach").hidden = !accept;
-  text.placeholder = accept ? `Ask something. Paste or drop ${attachments.inWords(server.modalities)}.` : "Ask something.";
-});
+for (const name of ["activity", "silence"]) {
+  server.addEventListener(name, () => {
+    byId("files").accept = attachments.accept(server.modalities);
+    text.placeholder = `Ask something. Paste or drop ${attachments.inWords(server.modalities)}.`;
+  });
+}
 
 store.otherTabs.addEventListener("message", async ({ data: id }) => {
   const changed = id === chat.id && (await store.load(id));
