@@ -1,4 +1,4 @@
-"""Measures Sublet beside llama-server on one card with 80 GB. docs/gpu-check.md lists the parts."""
+"""Measures Sublet beside llama-server on one card with 80 GB. docs/contributing.md lists the parts."""
 
 import argparse
 import json

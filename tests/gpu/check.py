@@ -1,4 +1,4 @@
-"""Checks that Sublet computes rightly on a card, in at most three minutes. docs/gpu-check.md explains each check."""
+"""Checks that Sublet computes rightly on a card, in at most three minutes. docs/contributing.md explains each check."""
 
 import re
 import subprocess

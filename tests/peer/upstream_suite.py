@@ -4,7 +4,7 @@
 
 The suite starts each binary with its own flags. Its models are replaced with tiny random ones, so its guesses at their
 text fail on both sides. A failed assertion therefore does not end a test, and the two sides are compared assertion by
-assertion. The run fails if Sublet does worse in a test that docs/compatibility.md does not name.
+assertion. The run fails if Sublet does worse in a test that docs/contributing.md does not name.
 """
 
 import argparse
@@ -131,7 +131,7 @@ def worse(theirs: Results, ours: Results) -> Results:
 
 def report() -> bool:
     theirs, ours = results("llama-server"), results("sublet")
-    explained = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/compatibility.md").read_text()))
+    explained = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/contributing.md").read_text()))
     differences = worse(theirs, ours)
     unexplained = [test for test in differences if re.split(r"::|\[", test)[1] not in explained]
     for test in unexplained:
