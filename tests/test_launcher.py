@@ -188,7 +188,7 @@ def test_every_flag_of_llama_server_is_known_by_name(tmp_path):
 
 def test_help_is_grouped_and_keeps_keys_to_itself_and_the_docs_list_every_flag():
     text = run_sublet("--help", env={"LLAMA_API_KEY": "s3cret", "HF_TOKEN": "s3cret"}).stdout
-    assert all(f"\n{group}" in text for group in ("Model", "Serving", "Vision", "Drafting", "Sampling"))
+    assert all(f"\n{group}" in text for group in ("Model", "Serving", "Vision", "Speculative decoding", "Sampling"))
     assert "(-ngl)" in text and "s3cret" not in text
     flags = set(re.findall(r"^ +(?:-\w, )?(--[\w-]+)", text, re.MULTILINE)) - {"--help", "--version"}
     assert len(flags) > 80

@@ -47,8 +47,8 @@ def test_a_reply_has_one_line_with_the_figures_that_its_caller_gets(logger, stre
 
     timings, [line] = lines_of(logger, ask)
     pattern = (
-        r'POST /v1/chat/completions "model.gguf": prompt \d+ tokens, cached (\d+), read (\d+) at (\S+) tok/s, '
-        r"wrote (\d+) at (\S+) tok/s, drafts accepted (\d+) of (\d+) \(\d+%\), encode \S+s, swap \S+s; max tokens"
+        r'POST /v1/chat/completions "model.gguf": prompt \d+ tokens, cached (\d+), prefill (\d+) at (\S+) tok/s, '
+        r"decode (\d+) at (\S+) tok/s, drafts accepted (\d+) of (\d+) \(\d+%\), encode \S+s, swap \S+s; max tokens"
     )
     names = "cache_n prompt_n prompt_per_second predicted_n predicted_per_second draft_n_accepted draft_n"
     figures = [float(figure) for figure in re.match(pattern, line).groups()]
@@ -63,7 +63,7 @@ def test_a_reply_has_one_line_with_the_figures_that_its_caller_gets(logger, stre
         ("/completion", {"prompt": [5] * 9000}, WITH_KEY, "(prompt 9000 tokens, context 8192)"),
         (f"/{SECRET}", {}, WITH_KEY, "POST (no such route): refused with 404"),
         ("/tokenize", {"content": SECRET}, WITH_KEY, "POST /tokenize: answered"),
-        ("/v1/embeddings", {"input": [[5] * 7, [6] * 4]}, WITH_KEY, "read 11 tokens; answered"),
+        ("/v1/embeddings", {"input": [[5] * 7, [6] * 4]}, WITH_KEY, "prefill 11 tokens; answered"),
     ],
 )
 def test_any_other_request_has_one_line_too(logger, path, body, headers, words):
@@ -83,7 +83,7 @@ def test_grpc_calls_have_lines_too(logger):
         complete = protos().InferenceStub(channel).Complete
         _, [answered] = lines_of(logger, lambda: complete(request, metadata=[("x-api-key", KEY)]))
         _, [refused] = lines_of(logger, lambda: complete.future(request).exception())
-    assert answered.startswith("gRPC /sublet.v1.Inference/Complete") and "wrote 3" in answered
+    assert answered.startswith("gRPC /sublet.v1.Inference/Complete") and "decode 3" in answered
     assert "refused with Unauthenticated" in refused
 
 

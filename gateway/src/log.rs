@@ -50,7 +50,7 @@ impl Drop for Call {
     fn drop(&mut self) {
         if !*self.has_replies.get_mut() {
             let read = Some(*self.embedded.get_mut()).filter(|&tokens| tokens > 0);
-            let read = read.map(|tokens| format!("read {tokens} tokens; ")).unwrap_or_default();
+            let read = read.map(|tokens| format!("prefill {tokens} tokens; ")).unwrap_or_default();
             let ending = self.ending.get().map_or(CLIENT_LEFT, String::as_str);
             tracing::info!("{}: {read}{ending} after {:.2?}", self.name, self.began.elapsed());
         }
@@ -114,10 +114,10 @@ impl ReplyLine {
         let Some(prompt) = self.prompt.take() else { return };
         let Timings { cached, read, generated, drafted, drafts_accepted, .. } = self.timings;
         let mut parts = vec![format!("prompt {prompt} tokens, cached {cached}")];
-        parts.push(format!("read {read}{}", speed(read.0, self.timings.prompt_time)));
+        parts.push(format!("prefill {read}{}", speed(read.0, self.timings.prompt_time)));
         // The first token comes out of the prefill. Of a reply that is not streamed, nothing is known before its end.
         let writing = speed(generated.0.saturating_sub(1), self.timings.generation_time);
-        parts.extend((generated.0 > 0).then(|| format!("wrote {generated}{writing}")));
+        parts.extend((generated.0 > 0).then(|| format!("decode {generated}{writing}")));
         let accepted = percent(drafts_accepted, drafted);
         parts.extend((drafted.0 > 0).then(|| format!("drafts accepted {drafts_accepted} of {drafted} ({accepted}%)")));
         let swap = |cost: sublet_domain::EncodeCost| (cost.encode, cost.lease_in + cost.lease_out);

@@ -44,21 +44,21 @@ pub struct Args {
     /// Tokens in the system prompt that the agents share
     #[arg(long, value_name = "N", default_value_t = 24_000, value_parser = between(1, MOST_TOKENS))]
     pub(crate) system_tokens: usize,
-    /// Sides of the new pictures, one measure for each
+    /// Sides of the new images, one measure for each
     #[arg(long, value_name = "PIXELS", value_delimiter = ',', default_value = "64,1024,2048")]
     #[arg(value_parser = between(1, LARGEST_PICTURE))]
     pub(crate) picture_sizes: Vec<usize>,
-    /// Side of the picture in the seen-picture measure
+    /// Side of the image in the seen-picture measure
     #[arg(long, value_name = "PIXELS", default_value_t = 1024, value_parser = between(1, LARGEST_PICTURE))]
     pub(crate) seen_picture_size: usize,
-    /// Side of the 16 pictures in the gap-pictures measure
+    /// Side of the 16 images in the gap-pictures measure
     #[arg(long, value_name = "PIXELS", default_value_t = 512, value_parser = between(1, LARGEST_PICTURE))]
     pub(crate) gap_picture_size: usize,
     /// Your own prompts for the decode, deep and clients measures: one on each line, or JSON strings or chat bodies
     /// as lines or in an array
     #[arg(long, value_name = "FILE")]
     pub(crate) prompts: Option<PathBuf>,
-    /// Take turns with drafting (MTP) on and off, to learn whether it pays
+    /// Alternate speculative decoding on and off, to learn whether it pays
     #[arg(long)]
     pub(crate) compare_drafts: bool,
     /// The bearer key; give it twice if the two servers differ

@@ -31,7 +31,7 @@ impl EncoderClient {
     /// The embeddings of `media`. If the encoder goes away meanwhile, its successor gets one more try.
     pub async fn fetch(&self, media: &Media) -> Result<Embeddings, Error> {
         match self.encode(media).await {
-            Err(Error::Unavailable(reason)) => tracing::warn!("trying a picture again: {reason}"),
+            Err(Error::Unavailable(reason)) => tracing::warn!("retrying an image: {reason}"),
             done => return done,
         }
         if tokio::time::timeout(RESTART, self.until_serving()).await.is_err() {

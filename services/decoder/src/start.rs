@@ -101,8 +101,8 @@ fn announce_runner(models: &Models, forms: &BTreeMap<String, String>) {
     let architecture = models.text.architecture();
     match (&models.own, &models.why_stock) {
         (Some(_), _) => tracing::info!("{architecture:?} runs on Sublet's own runner"),
-        (None, None) => tracing::info!("{architecture:?} runs on the stock runner"),
-        (None, Some(why)) => tracing::info!("{architecture:?} runs on the stock runner: {why}"),
+        (None, None) => tracing::info!("{architecture:?} runs on the stock runner (llama.cpp's graph)"),
+        (None, Some(why)) => tracing::info!("{architecture:?} runs on the stock runner (llama.cpp's graph): {why}"),
     }
     let mut operations = BTreeMap::<_, Vec<_>>::new();
     forms.iter().for_each(|(operation, form)| operations.entry(form).or_default().push(operation.as_str()));

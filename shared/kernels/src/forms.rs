@@ -95,7 +95,8 @@ impl Forms {
             Some(reason) => Some(reason.into()),
             None if !fits => Some(NO_KERNEL.into()),
             None if faulted().lines().any(|line| line == operation) => Some("its kernel faulted on this card".into()),
-            None => compare(trial).inspect(|reason| tracing::warn!("{operation} has its slower, plain form: {reason}")),
+            None => compare(trial)
+                .inspect(|reason| tracing::warn!("{operation} falls back to ggml's slower kernels: {reason}")),
         };
         self.reasons.insert(operation.into(), reason);
     }
@@ -132,7 +133,7 @@ pub fn run_trial(operation: &str, computer: &mut Computer, program: &mut Program
     if !computer.backend().is_gpu() || unsafe { cuda::cuCtxSynchronize() }.result().is_ok() {
         return Err(error);
     }
-    tracing::warn!("{operation} has its slower, plain form: {error}");
+    tracing::warn!("{operation} falls back to ggml's slower kernels: {error}");
     let this = std::env::current_exe().map_err(|cause| Error::new("cannot check the kernels again", cause))?;
     let faulted = format!("{}{operation}\n", faulted());
     let cause = Command::new(this).args(std::env::args_os().skip(1)).env(FAULTED_VARIABLE, faulted).exec();

@@ -79,19 +79,19 @@ fn work(out: &mut Exposition, activity: &Activity, last: &mut Totals) {
     out.histogram("sublet_time_to_first_token_seconds", "From joining the queue to the first token.", &first);
     out.histogram("sublet_time_between_tokens_seconds", "From each token of a reply to the next.", &later);
 
-    out.counter("llamacpp:prompt_tokens_total", "Prompt tokens that were read.", activity.prompt_tokens);
+    out.counter("llamacpp:prompt_tokens_total", "Prompt tokens that were prefilled.", activity.prompt_tokens);
     out.counter("llamacpp:prompt_tokens_cached_total", "Prompt tokens found in the cache.", activity.cached_tokens);
-    out.counter("llamacpp:prompt_seconds_total", "Time spent reading prompts.", activity.prompt_seconds);
+    out.counter("llamacpp:prompt_seconds_total", "Time spent in prefill.", activity.prompt_seconds);
     out.counter("llamacpp:tokens_predicted_total", "Tokens of replies.", first.count + later.count);
     out.counter("llamacpp:tokens_predicted_seconds_total", "Time from first tokens to last ones.", later.sum);
-    out.counter("llamacpp:n_decode_total", "Steps that read a prompt or advanced replies.", activity.passes);
+    out.counter("llamacpp:n_decode_total", "Prefill and decode steps.", activity.passes);
     out.counter("llamacpp:n_tokens_max", "The longest prompt with its reply.", activity.longest_sequence);
     let busy = activity.busy_slots as f64 / activity.passes.max(1) as f64;
     out.gauge("llamacpp:n_busy_slots_per_decode", "Busy slots in the average step.", busy);
 
     let now = [(activity.prompt_tokens, activity.prompt_seconds), (later.count, later.sum)];
     let before = std::mem::replace(last, now);
-    out.gauge("llamacpp:prompt_tokens_seconds", "Reading speed since the last scrape.", speed(before[0], now[0]));
+    out.gauge("llamacpp:prompt_tokens_seconds", "Prefill speed since the last scrape.", speed(before[0], now[0]));
     out.gauge("llamacpp:predicted_tokens_seconds", "Reply speed since the last scrape.", speed(before[1], now[1]));
 
     let accepted = &activity.accepted_by_position;
@@ -99,7 +99,7 @@ fn work(out: &mut Exposition, activity: &Activity, last: &mut Totals) {
     out.counter("llamacpp:spec_decode_num_draft_tokens_total", "Tokens in those drafts.", activity.draft_tokens);
     out.counter("llamacpp:spec_decode_num_accepted_tokens_total", "Confirmed ones.", accepted.iter().sum::<u64>());
     let name = "llamacpp:spec_decode_num_accepted_tokens_per_pos_total";
-    out.family("counter", name, "Confirmed tokens by their place in the draft.", "position", accepted.iter().enumerate());
+    out.family("counter", name, "Accepted tokens by position in the draft.", "position", accepted.iter().enumerate());
 }
 
 /// Zero if nothing was done, or if the totals have begun anew.
@@ -126,9 +126,9 @@ fn arena(out: &mut Exposition, activity: Activity) {
     let Activity { swap, lease_wait, encode, memory, arena_seconds, swapped_bytes, cached_pictures, .. } = activity;
     out.histogram("sublet_swap_seconds", "Copying the encoder in, and handing the arena back.", &swap.unwrap_or_default());
     out.histogram("sublet_lease_wait_seconds", "The encoder's wait for the arena.", &lease_wait.unwrap_or_default());
-    out.histogram("sublet_encode_seconds", "Encoding one picture.", &encode.unwrap_or_default());
+    out.histogram("sublet_encode_seconds", "Encoding one image.", &encode.unwrap_or_default());
     out.counter("sublet_swap_bytes_total", "Weights copied into the arena.", swapped_bytes);
-    out.counter("sublet_picture_cache_hits_total", "Pictures whose embeddings the encoder still had.", cached_pictures);
+    out.counter("sublet_picture_cache_hits_total", "Hits in the cache of image embeddings.", cached_pictures);
     out.family("counter", "sublet_arena_seconds_total", "Time spent computing in the arena.", "tenant", arena_seconds);
     let memory = memory.unwrap_or_default();
     out.family("gauge", "sublet_memory_bytes", "The device's memory, as planned.", "owner", memory.owners);

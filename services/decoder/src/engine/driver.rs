@@ -72,7 +72,7 @@ impl Driver {
             self.roster.plan(self.device.is_asked_for(), &|slot| self.device.size(slot));
         let moving = Instant::now();
         if let Err(error) = self.device.apply(&moves, self.roster.scheduler()) {
-            tracing::warn!("the prefix cache is dropped, and the running prompts are read again: {error}");
+            tracing::warn!("the prefix cache is dropped, and the running prompts are prefilled again: {error}");
             return self.roster.start_over();
         }
         for Start { slot, .. } in started {

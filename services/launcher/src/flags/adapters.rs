@@ -6,7 +6,7 @@ use sublet_domain::Adapter;
 use super::values::Switch;
 
 #[derive(Args, Clone, Debug)]
-#[command(next_help_heading = "Adapters")]
+#[command(next_help_heading = "LoRA adapters")]
 pub struct AdapterFlags {
     /// LoRA adapters to load, with commas between; a request chooses among them by its `lora` or `model` field
     #[arg(long, value_name = "FILE", value_delimiter = ',')]

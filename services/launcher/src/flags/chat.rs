@@ -15,10 +15,10 @@ use crate::Error;
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Chat")]
 pub struct ChatFlags {
-    /// The longest reply; -1 is the end of the context
+    /// Maximum tokens in a reply; -1 is the end of the context
     #[arg(short, long, alias = "predict", env = "LLAMA_ARG_N_PREDICT", value_name = "N", default_value = "-1", value_parser = limit)]
     n_predict: Auto<u32>,
-    /// A text that ends a reply, unless the request has stop strings; may be repeated
+    /// A stop string, for requests that have none; may be repeated
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     reverse_prompt: Vec<String>,
     /// Run the chat template as Jinja
@@ -39,10 +39,10 @@ pub struct ChatFlags {
     /// Where thinking goes: `none` leaves it in the content, `deepseek` moves it to reasoning_content
     #[arg(long, env = "LLAMA_ARG_THINK", value_name = "FORMAT", default_value = "auto")]
     reasoning_format: Format,
-    /// The most tokens of thinking; -1 is no limit
+    /// Maximum thinking tokens; -1 is no limit
     #[arg(long, env = "LLAMA_ARG_THINK_BUDGET", value_name = "N", value_parser = clap::value_parser!(i32).range(-1..))]
     reasoning_budget: Option<i32>,
-    /// What the model is made to say when that budget runs out
+    /// The text that is inserted when that budget runs out
     #[arg(long, env = "LLAMA_ARG_THINK_BUDGET_MESSAGE", value_name = "TEXT")]
     reasoning_budget_message: Option<String>,
     /// The template's reasoning_effort
@@ -54,7 +54,7 @@ pub struct ChatFlags {
     /// Put an infill's suffix before its prefix, as some models were trained
     #[arg(long, switch("off"))]
     spm_infill: bool,
-    /// Reuse the start of an earlier prompt
+    /// Use the prefix cache
     #[arg(long, env = "LLAMA_ARG_CACHE_PROMPT", switch("on"))]
     cache_prompt: bool,
 }

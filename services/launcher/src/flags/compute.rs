@@ -17,29 +17,29 @@ const ALL_LAYERS: u32 = 99;
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Device")]
 pub struct ComputeFlags {
-    /// `none` is the CPU; CUDA_VISIBLE_DEVICES says which card CUDA0 is [default: the GPU, if there is one]
+    /// `none` is the CPU; CUDA_VISIBLE_DEVICES says which GPU CUDA0 is [default: the GPU, if there is one]
     #[arg(long, env = "LLAMA_ARG_DEVICE", value_name = "none|CUDA0", value_parser = device)]
     device: Option<WantedDevice>,
     /// How many layers go to the GPU; 0 runs everything on the CPU
     #[arg(long, alias = "n-gpu-layers", env = "LLAMA_ARG_N_GPU_LAYERS", value_name = "N", default_value = "all", value_parser = layers)]
     pub gpu_layers: Auto<u32>,
-    /// Keep all experts in host memory
+    /// Offload all MoE experts to RAM
     #[arg(long, env = "LLAMA_ARG_CPU_MOE", switch("off"))]
     cpu_moe: bool,
-    /// Keep the experts of the first N layers in host memory [default: as few as make the model fit]
+    /// Offload the experts of the first N layers to RAM [default: as few as make the model fit]
     #[arg(long, env = "LLAMA_ARG_N_CPU_MOE", value_name = "N", value_parser = value_parser!(u32).range(..=1024))]
     n_cpu_moe: Option<u32>,
-    /// Keep the tensors whose names match in host memory, with commas between
+    /// Offload the tensors whose names match to RAM, with commas between
     #[arg(long, env = "LLAMA_ARG_OVERRIDE_TENSOR", value_name = "REGEX=CPU", value_delimiter = ',', value_parser = on_host)]
     override_tensor: Vec<String>,
     /// Use flash attention; alone, the flag means on
     #[arg(long, env = "LLAMA_ARG_FLASH_ATTN", value_name = "on|off|auto", default_value = "auto", value_parser = on_off_auto)]
     #[arg(num_args = 0..=1, default_missing_value = "on")]
     pub flash_attn: Auto<bool>,
-    /// CPU threads for generating [default: one for each core]
+    /// CPU threads for decode [default: one for each core]
     #[arg(short, long, env = "LLAMA_ARG_THREADS", value_name = "N", value_parser = count::<512>)]
     threads: Option<Auto<u32>>,
-    /// CPU threads for prompts and pictures [default: --threads]
+    /// CPU threads for prefill and images [default: --threads]
     #[arg(long, value_name = "N", value_parser = count::<512>)]
     threads_batch: Option<Auto<u32>>,
     /// How the model's file is read

@@ -11,39 +11,39 @@ use super::memory::cache_type;
 use super::values::Switch;
 
 #[derive(Args, Clone, Debug)]
-#[command(next_help_heading = "Drafting")]
+#[command(next_help_heading = "Speculative decoding")]
 pub struct DraftingFlags {
-    /// What drafts, with commas between: draft-mtp, draft-simple, ngram-simple (as is any other ngram- kind), or none
+    /// The drafters, with commas between: draft-mtp, draft-simple, ngram-simple (as is any other ngram- kind), or none
     /// [default: the model's MTP head, if it has one, and --model-draft]
     #[arg(long, env = "LLAMA_ARG_SPEC_TYPE", value_name = "KIND", value_delimiter = ',', value_parser = word)]
     spec_type: Vec<String>,
-    /// Add ngram-simple to what drafts
+    /// Add ngram-simple to the drafters
     #[arg(long, switch("off"))]
     spec_default: bool,
-    /// A file that drafts: a smaller model with the same vocabulary, an MTP head, or Gemma's assistant
+    /// The draft model: a smaller model with the same vocabulary, an MTP head, or Gemma's assistant
     #[arg(long, alias = "spec-draft-model", env = "LLAMA_ARG_SPEC_DRAFT_MODEL", value_name = "FILE")]
     model_draft: Option<PathBuf>,
-    /// The longest draft of a head or a draft model, cut to 16; 0 switches every drafter off [default: 4, 3 or 2, as memory allows]
+    /// Maximum draft length of an MTP head or draft model, capped at 16; 0 switches every drafter off [default: 4, 3 or 2, as memory allows]
     #[arg(long, aliases = ["draft", "draft-n", "draft-max"], env = "LLAMA_ARG_SPEC_DRAFT_N_MAX", value_name = "N")]
     #[arg(value_parser = value_parser!(u32).map(|length| length.min(LONGEST_COMPUTED)))]
     pub spec_draft_n_max: Option<u32>,
-    /// The shortest draft; above it, the length follows what drafts yield and cost
+    /// Minimum draft length; above it, the length adapts to acceptance and cost
     #[arg(long, aliases = ["draft-min", "draft-n-min"], env = "LLAMA_ARG_SPEC_DRAFT_N_MIN", value_name = "N", default_value = "0")]
     pub spec_draft_n_min: u32,
-    /// The fewest tokens that a look-up must match
+    /// Minimum length of an n-gram match
     #[arg(long, value_name = "N", default_value = "3", value_parser = value_parser!(u32).range(1..=1024))]
     #[arg(aliases = ["spec-ngram-mod-n-match", "spec-ngram-map-k-size-n", "spec-ngram-map-k4v-size-n", "spec-ngram-size-n"])]
     spec_ngram_simple_size_n: u32,
-    /// The longest draft of a look-up, as memory allows
+    /// Maximum length of an n-gram draft, as memory allows
     // Our delta net kernels keep 16 states, one for each token of a round.
     #[arg(long, value_name = "N", default_value = "15", value_parser = value_parser!(u32).range(1..=1024))]
     #[arg(aliases = ["spec-ngram-mod-n-max", "spec-ngram-map-k-size-m", "spec-ngram-map-k4v-size-m", "spec-ngram-size-m"])]
     spec_ngram_simple_size_m: u32,
-    /// The format of the drafter's keys [default: --cache-type-k]
+    /// The drafter's KV cache type for K [default: --cache-type-k]
     #[arg(long, alias = "spec-draft-type-k", env = "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K", value_name = "TYPE")]
     #[arg(value_parser = cache_type(), hide_possible_values = true)]
     cache_type_k_draft: Option<CacheType>,
-    /// The format of the drafter's values [default: --cache-type-v]
+    /// The drafter's KV cache type for V [default: --cache-type-v]
     #[arg(long, alias = "spec-draft-type-v", env = "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_V", value_name = "TYPE")]
     #[arg(value_parser = cache_type(), hide_possible_values = true)]
     cache_type_v_draft: Option<CacheType>,

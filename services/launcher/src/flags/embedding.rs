@@ -14,7 +14,7 @@ pub struct EmbeddingFlags {
     /// Answer /v1/rerank, with a model that has a classification head
     #[arg(long, alias = "rerank", env = "LLAMA_ARG_RERANKING", switch("off"))]
     reranking: bool,
-    /// How the states of a text's tokens become one vector [default: the model's]
+    /// The pooling of embeddings [default: the model's]
     #[arg(long, env = "LLAMA_ARG_POOLING", value_name = "KIND")]
     pooling: Option<Kind>,
 }

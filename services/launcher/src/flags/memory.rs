@@ -15,19 +15,19 @@ pub struct MemoryFlags {
     /// The context in tokens, which all slots share; auto is the largest that fits
     #[arg(short, long, env = "LLAMA_ARG_CTX_SIZE", value_name = "N", default_value = "auto", value_parser = count::<{ 1 << 24 }>)]
     pub ctx_size: Auto<u32>,
-    /// How many replies run at once; auto is 4, 2 or 1
+    /// Slots: how many replies run at once; auto is 4, 2 or 1
     #[arg(long, env = "LLAMA_ARG_N_PARALLEL", value_name = "N", default_value = "auto", value_parser = count::<256>)]
     pub parallel: Auto<u32>,
-    /// The most tokens in one pass; auto is 2048, 1024 or 512 on a GPU, and 512 on the CPU
+    /// The micro-batch, in tokens; auto is 2048, 1024 or 512 on a GPU, and 512 on the CPU
     #[arg(long, env = "LLAMA_ARG_UBATCH", value_name = "N", default_value = "auto", value_parser = count::<{ 1 << 20 }>)]
     pub ubatch_size: Auto<u32>,
     /// A ceiling for --ubatch-size, and the tokens around an infill's gap [default for those: 2048]
     #[arg(short, long, env = "LLAMA_ARG_BATCH", value_name = "N", value_parser = count::<{ 1 << 24 }>)]
     pub batch_size: Option<Auto<u32>>,
-    /// The number format of cached keys
+    /// The KV cache type for K
     #[arg(long, env = "LLAMA_ARG_CACHE_TYPE_K", value_name = "TYPE", default_value = "f16", value_parser = cache_type())]
     cache_type_k: CacheType,
-    /// The number format of cached values
+    /// The KV cache type for V
     #[arg(long, env = "LLAMA_ARG_CACHE_TYPE_V", value_name = "TYPE", default_value = "f16", value_parser = cache_type())]
     cache_type_v: CacheType,
     /// With off, the context is not cut to fit and nothing is refused
@@ -43,16 +43,16 @@ pub struct MemoryFlags {
     /// Plan as if no more than this were free on the device
     #[arg(long, env = "SUBLET_MEMORY_LIMIT", value_name = "MiB")]
     pub memory_limit: Option<u32>,
-    /// Host memory for conversations that have lost their slot, or whose model sleeps; -1 is no limit
+    /// RAM for the prefix cache of conversations without a slot, or whose model sleeps; -1 is no limit
     #[arg(long, env = "LLAMA_ARG_CACHE_RAM", value_name = "MiB", default_value = "8192", value_parser = limit)]
     pub cache_ram: Auto<u32>,
-    /// A folder in which conversations outlive the process. It holds what was said
+    /// The folder of the disk cache, which survives restarts. It holds your conversations, unencrypted
     #[arg(long, env = "LLAMA_ARG_SLOT_SAVE_PATH", value_name = "DIR")]
     pub slot_save_path: Option<PathBuf>,
-    /// What the cache in that folder may take; -1 is no limit
+    /// The size of the disk cache; -1 is no limit
     #[arg(long, env = "SUBLET_CACHE_DISK", value_name = "MiB", default_value = "32768", value_parser = limit)]
     pub cache_disk: Auto<u32>,
-    /// The most checkpoints of a recurrent state, for each conversation
+    /// Maximum checkpoints of a recurrent state, for each conversation
     #[arg(long, alias = "swa-checkpoints", env = "LLAMA_ARG_CTX_CHECKPOINTS", value_name = "N", default_value = "32")]
     pub ctx_checkpoints: usize,
 }

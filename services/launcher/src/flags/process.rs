@@ -9,7 +9,7 @@ use tracing::level_filters::LevelFilter;
 use super::values::{Auto, Switch, count};
 
 #[derive(Args, Clone, Debug)]
-#[command(next_help_heading = "Processes")]
+#[command(next_help_heading = "Processes and logging")]
 pub struct ProcessFlags {
     /// Run the three services in one process, in which nothing is restarted
     #[arg(long, env = "SUBLET_SINGLE_PROCESS", switch("off"))]
@@ -17,16 +17,16 @@ pub struct ProcessFlags {
     /// Restart a service that has not answered for this long
     #[arg(long, env = "SUBLET_HEALTH_TIMEOUT", value_name = "SECONDS", default_value = "30", value_parser = value_parser!(u16).range(2..))]
     pub health_timeout: u16,
-    /// Kill an encoder that holds the arena and has shown no sign of life for this long
+    /// Kill an encoder that has borrowed the decoder's memory and sends no heartbeat for this long
     #[arg(long, env = "SUBLET_LEASE_TIMEOUT", value_name = "SECONDS", default_value = "10", value_parser = value_parser!(u16).range(1..))]
     pub lease_timeout: u16,
-    /// Restart a decoder that has been in one step, or an encoder that has held the arena, for this long
+    /// Restart a decoder that has been in one step, or an encoder that has held that memory, for this long
     #[arg(long, env = "SUBLET_STEP_TIMEOUT", value_name = "SECONDS", default_value = "600", value_parser = value_parser!(u16).range(1..))]
     pub step_timeout: u16,
-    /// How long replies under way may run on after SIGTERM or SIGINT
+    /// How long running replies may continue after SIGTERM or SIGINT
     #[arg(long, env = "SUBLET_DRAIN_TIMEOUT", value_name = "SECONDS", default_value = "10")]
     drain_timeout: u16,
-    /// Give all the models' memory back after this long with no request; the next one loads them again. -1 is never
+    /// Unload the models after this long with no request; the next one loads them again. -1 is never
     #[arg(long, env = "SUBLET_SLEEP_IDLE_SECONDS", value_name = "SECONDS", default_value = "-1", value_parser = count::<31_536_000>)]
     sleep_idle_seconds: Auto<u32>,
     /// 0 nothing, 1 errors, 2 warnings, 3 information, 4 and 5 debugging

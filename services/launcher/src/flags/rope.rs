@@ -4,30 +4,30 @@ use clap::{Args, ValueEnum, value_parser};
 use sublet_llama::{RopeScaling, RopeSettings};
 
 #[derive(Args, Clone, Debug)]
-#[command(next_help_heading = "Longer contexts (by default, as the model's file says)")]
+#[command(next_help_heading = "RoPE scaling (by default, as the model's file says)")]
 pub struct RopeFlags {
-    /// How positions are scaled
+    /// The scaling method
     #[arg(long, env = "LLAMA_ARG_ROPE_SCALING_TYPE", value_name = "KIND")]
     rope_scaling: Option<Kind>,
     /// The factor by which the context grows
     #[arg(long, env = "LLAMA_ARG_ROPE_SCALE", value_name = "N", value_parser = amount, overrides_with = "rope_freq_scale")]
     rope_scale: Option<f32>,
-    /// The factor of the frequencies, which is the inverse of that
+    /// The frequency scale, which is the inverse of that
     #[arg(long, env = "LLAMA_ARG_ROPE_FREQ_SCALE", value_name = "N", value_parser = amount)]
     rope_freq_scale: Option<f32>,
-    /// The base of the frequencies
+    /// The base frequency
     #[arg(long, env = "LLAMA_ARG_ROPE_FREQ_BASE", value_name = "N", value_parser = amount)]
     rope_freq_base: Option<f32>,
     /// The context before scaling
     #[arg(long, env = "LLAMA_ARG_YARN_ORIG_CTX", value_name = "N", value_parser = value_parser!(u32).range(..=1 << 24))]
     yarn_orig_ctx: Option<u32>,
-    /// How far high frequencies are left unscaled [default: 1 for yarn, else 0]
+    /// YaRN's extrapolation mix [default: 1 for yarn, else 0]
     #[arg(long, env = "LLAMA_ARG_YARN_EXT_FACTOR", value_name = "N", value_parser = number, allow_negative_numbers = true)]
     yarn_ext_factor: Option<f32>,
     /// The factor of the rotated values, if --yarn-ext-factor is 0 [default: 1]
     #[arg(long, env = "LLAMA_ARG_YARN_ATTN_FACTOR", value_name = "N", value_parser = number, allow_negative_numbers = true)]
     yarn_attn_factor: Option<f32>,
-    /// A frequency with more turns than this in the original context is left unscaled [default: 32]
+    /// A frequency with more rotations than this in the original context is left unscaled [default: 32]
     #[arg(long, env = "LLAMA_ARG_YARN_BETA_FAST", value_name = "N", value_parser = number, allow_negative_numbers = true)]
     yarn_beta_fast: Option<f32>,
     /// One with fewer than this is scaled in full [default: 1]

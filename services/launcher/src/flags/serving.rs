@@ -43,10 +43,10 @@ pub struct ServingFlags {
     /// The certificate's PEM private key
     #[arg(long, env = "LLAMA_ARG_SSL_KEY_FILE", value_name = "FILE", requires = "ssl_cert_file")]
     ssl_key_file: Option<PathBuf>,
-    /// Allow file:// pictures from this folder
+    /// Allow file:// media from this folder
     #[arg(long, value_name = "FOLDER")]
     media_path: Option<PathBuf>,
-    /// Allow picture URLs that point to loopback and private networks
+    /// Allow media URLs that point to loopback and private networks
     #[arg(long, env = "LLAMA_ARG_MEDIA_ALLOW_PRIVATE_URLS", switch("off"))]
     media_allow_private_urls: bool,
     /// Answer GET /slots
@@ -55,7 +55,7 @@ pub struct ServingFlags {
     /// Answer GET /metrics, for Prometheus
     #[arg(long, env = "LLAMA_ARG_ENDPOINT_METRICS", switch("off"))]
     metrics: bool,
-    /// Serve the web page at /
+    /// Serve the web UI at /
     #[arg(long, visible_alias = "webui", env = "LLAMA_ARG_UI", switch("on"))]
     ui: bool,
     /// How many requests may wait for a slot; more get a 429

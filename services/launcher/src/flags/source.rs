@@ -16,7 +16,7 @@ pub struct SourceFlags {
     /// More GGUF files of the model's tensors, such as Qwen4's n-gram table; --ple is the same
     #[arg(long, alias = "ple", env = "LLAMA_ARG_SHARD", value_name = "FILE,...", value_delimiter = ',')]
     pub shard: Vec<PathBuf>,
-    /// The vision encoder's GGUF file
+    /// The vision or audio encoder's GGUF file
     #[arg(long, env = "LLAMA_ARG_MMPROJ", value_name = "FILE")]
     pub mmproj: Option<PathBuf>,
     /// Download the model and the files that belong with it from Hugging Face; the default QUANT is Q4_K_M

@@ -10,29 +10,29 @@ use super::values::{Auto, count};
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Vision")]
 pub struct VisionFlags {
-    /// `lease` (or --mmproj-gpu-swap) borrows the decoder's memory for each picture; `stream` borrows less, and
+    /// `lease` (or --mmproj-gpu-swap) borrows the decoder's memory for each image; `stream` borrows less, and
     /// passes the weights through it; `resident` has its own; `cpu` uses no GPU; `auto` keeps the most context
     #[arg(long, env = "SUBLET_MMPROJ_MODE", value_name = "MODE", default_value = "auto")]
     pub mmproj_mode: MmprojMode,
     /// Whether the encoder has its `own` process, or the `decoder`'s; `auto` takes that if it leaves more context
     #[arg(long, env = "SUBLET_ENCODER_PROCESS", value_name = "WHOSE", default_value = "auto")]
     pub encoder_process: EncoderProcess,
-    /// The fewest tokens that a picture is scaled to; auto is the model's own limit
+    /// Minimum tokens of an image; auto is the model's own limit
     #[arg(long, env = "LLAMA_ARG_IMAGE_MIN_TOKENS", value_name = "N", default_value = "auto", value_parser = count::<{ 1 << 16 }>)]
     pub image_min_tokens: Auto<u32>,
-    /// The most tokens that a picture is scaled to; auto is the model's own limit
+    /// Maximum tokens of an image; auto is the model's own limit
     #[arg(long, env = "LLAMA_ARG_IMAGE_MAX_TOKENS", value_name = "N", default_value = "auto", value_parser = count::<{ 1 << 16 }>)]
     pub image_max_tokens: Auto<u32>,
     /// The frames a second to take from a video; 0 takes every frame [default: 2]
     #[arg(long, env = "LLAMA_ARG_VIDEO_FPS", value_name = "N", value_parser = frame_rate)]
     pub video_fps: Option<f64>,
-    /// The most tokens of a video's frames; auto is 12288, or half of the context if that is less
+    /// Maximum tokens of a video's frames; auto is 12288, or half of the context if that is less
     #[arg(long, env = "SUBLET_VIDEO_MAX_TOKENS", value_name = "N", default_value = "auto", value_parser = count::<{ VideoSampling::MOST_TOKENS }>)]
     pub video_max_tokens: Auto<u32>,
     /// The time between a video's timestamps, or 0 for none. Qwen3-VL and later get one before each pair of frames
     #[arg(long, env = "LLAMA_ARG_VIDEO_TIMESTAMP_INTERVAL", value_name = "MS", default_value = "5000")]
     pub video_timestamp_interval: u32,
-    /// Host memory for the embeddings of pictures that have been seen [default: 512]
+    /// RAM for cached image embeddings [default: 512]
     #[arg(long, env = "SUBLET_IMAGE_CACHE", value_name = "MiB")]
     pub image_cache: Option<u32>,
     /// Use the encoder at https://HOST:PORT, and start none

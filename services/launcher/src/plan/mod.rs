@@ -146,7 +146,7 @@ impl Plan {
             );
         }
         if mmproj_mode == Some(Mode::Cpu) && !modes.contains(&Mode::Cpu) {
-            tracing::warn!("the GPU has no room for the mmproj, so pictures are encoded on the CPU, and slowly");
+            tracing::warn!("the GPU has no room for the mmproj, so images are encoded on the CPU, and slowly");
         }
         if chosen.is_none() {
             let smaller = Options { least_context: sizes.context.min(TokenCount(256)), ..options };

@@ -17,7 +17,7 @@ impl Plan {
         };
         let cells = self.host_cells().map_or_else(String::new, |cells| format!(", {cells}"));
         format!(
-            "{}: context {}, slots {}, micro-batch {}, longest draft {}{mode}{experts}{cells}; {} of {} free, with an arena of {}",
+            "{}: context {}, slots {}, micro-batch {}, max draft {}{mode}{experts}{cells}; {} of {} free, with an arena of {}",
             self.device_name(),
             self.sizes.context,
             self.sizes.slots,
@@ -81,7 +81,7 @@ impl fmt::Display for Plan {
             writeln!(out, "Experts        those of {} layers in host memory", self.host_experts)?;
         }
         for (index, (operation, form)) in self.forms.list().iter().enumerate() {
-            writeln!(out, "{:15}{operation}: {form}", if index == 0 { "Forms" } else { "" })?;
+            writeln!(out, "{:15}{operation}: {form}", if index == 0 { "Kernels" } else { "" })?;
         }
 
         writeln!(out, "\n{:>46}", "MiB")?;
@@ -95,8 +95,8 @@ impl fmt::Display for Plan {
         row("KV cache and recurrent state", usage.cache, MAIN)?;
         row("Drafters' caches", usage.draft_cache, MAIN)?;
         row("Arena, used in turn by", usage.arena, MAIN)?;
-        row("  the model's scratch", usage.tenants.target, INNER)?;
-        row("  a drafter's scratch", usage.tenants.drafter, INNER)?;
+        row("  the model's compute buffer", usage.tenants.target, INNER)?;
+        row("  a drafter's compute buffer", usage.tenants.drafter, INNER)?;
         row("  more of the KV cache", usage.tenants.cache, INNER)?;
         row("  the vision encoder", usage.tenants.encoder, INNER)?;
         row("Vision encoder, outside the arena", usage.encoder, MAIN)?;

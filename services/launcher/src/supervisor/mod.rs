@@ -54,7 +54,7 @@ pub async fn run(settings: &Settings, words: &[OsString]) -> Result<(), Error> {
     };
     let second_signal = async {
         signals.next().await;
-        tracing::info!("stopping once the replies under way have ended; signal again to stop at once");
+        tracing::info!("stopping once the running replies have ended; signal again to stop at once");
         stop.cancel();
         signals.next().await;
     };

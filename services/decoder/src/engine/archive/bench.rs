@@ -25,7 +25,7 @@ impl Bench<'_> {
         let change = |scheduler: &mut Scheduler, facts: &dyn Facts| (change(scheduler, facts), scheduler.take_moves());
         let (outcome, moves) = self.roster.change(&|slot| self.device.size(slot), change);
         if let Err(error) = self.device.apply(&moves, self.roster.scheduler()) {
-            tracing::warn!("the prefix cache is dropped, and the running prompts are read again: {error}");
+            tracing::warn!("the prefix cache is dropped, and the running prompts are prefilled again: {error}");
             self.roster.start_over();
             return None;
         }

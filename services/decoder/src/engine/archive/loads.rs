@@ -154,7 +154,7 @@ impl Loads {
                 let result = SlotResult { tokens: TokenCount::of(held), size: file.size() };
                 let _ = reply.send(failure.map_or(Ok(result), |cause| Err(cannot_restore(cause))));
             } else {
-                failure.into_iter().for_each(|cause| tracing::warn!("a stored prefix is read again: {cause}"));
+                failure.into_iter().for_each(|cause| tracing::warn!("a stored prefix is prefilled again: {cause}"));
                 bench.tell(|scheduler| scheduler.end_load(slot));
                 bench.roster.start(slot, load.since);
             }
