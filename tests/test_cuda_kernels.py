@@ -7,7 +7,7 @@ from importlib.metadata import distribution
 import pytest
 
 from harness.cache import ROOT
-from models.shaped import ROUTED_FORMATS
+from models.shaped import KERNEL_FORMATS
 
 CRATE = ROOT / "shared/kernels"
 LIBRARIES = distribution("nvidia-cuda-nvrtc-cu12").locate_file("nvidia/cuda_nvrtc/lib")
@@ -58,9 +58,10 @@ def test_the_kernels_that_are_launched_compile_with_no_warning(card):
     assert {"attention_72", "paged_prefill"} <= built
 
 
-def test_the_routed_experts_compile_in_each_format():
-    [source] = (source for source in modules() if b"routed_up" in source)
-    assert {kind.name for kind in ROUTED_FORMATS} == set(re.findall(r"Type::(\w+)", FORMATS[1]))
-    for kind in ROUTED_FORMATS:
+@pytest.mark.parametrize("kernel", [b"routed_down", b"matmul_1"])
+def test_the_products_compile_in_each_format(kernel):
+    [source] = (source for source in modules() if b") " + kernel in source)
+    assert {kind.name for kind in KERNEL_FORMATS} == set(re.findall(r"Type::(\w+)", FORMATS[1]))
+    for kind in KERNEL_FORMATS:
         log, code = compiled(source, 86, {"FORMAT": kind.name})
-        assert log == "" and b"routed_down" in code
+        assert log == "" and kernel in code

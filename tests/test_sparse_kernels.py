@@ -7,7 +7,7 @@ import pytest
 from gguf import GGMLQuantizationType as Q
 from gguf import quants
 
-from harness.cpu_kernels import CpuKernels
+from harness.cpu_kernels import CpuKernels, error, floats, sigmoid, unwritten
 
 PAGE, POOL, HEAD, EPSILON = 64, 4, 256, 1e-6
 RATIO = 1e7 ** (-2 / 64)
@@ -16,18 +16,6 @@ ROPE |= {"rope_ratio": RATIO, "epsilon": EPSILON}
 # YaRN by a factor of four, which spares the first six pairs, and the next seven in part.
 MAGNITUDE, SLOWING = 1.14, np.interp(np.arange(32), (5, 13), (1, 1 / 4))
 ROPE |= {f"rope_scaling[{i}]": value for i, value in enumerate((1 / 4, 1, 5, 1 / 8, MAGNITUDE))}
-
-
-def floats(rng, *shape):
-    return rng.standard_normal(shape, np.float32)
-
-
-def unwritten(shape, kind=np.float32):
-    return np.full(shape, np.nan if np.issubdtype(kind, np.floating) else 1 << 30, kind)
-
-
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
 
 
 def normed(x, weights):
@@ -39,10 +27,6 @@ def roped(heads, positions):
     angles = (positions[np.arange(32) % 3].T * RATIO ** np.arange(32) * SLOWING)[:, None]
     low, high, cosine, sine = MAGNITUDE * heads[..., :32], MAGNITUDE * heads[..., 32:64], np.cos(angles), np.sin(angles)
     return np.concatenate([low * cosine - high * sine, low * sine + high * cosine, heads[..., 64:]], -1)
-
-
-def error(result, expected):
-    return np.linalg.norm(result - expected) / np.linalg.norm(expected)
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +119,18 @@ def test_the_indexer_stores_finished_pools_and_picks_the_best(small_kernels, len
             )
             assert picks[row, 0] == POOL * min(cells // POOL, wanted) + cells % POOL - 1
             assert (picks[row, 1:][: len(best)] == frames[sequence, 1 + best // 16] * 16 + best % 16).all()
+
+
+@pytest.mark.parametrize(("pages", "levels"), [(3000, 1 << 20), (9000, 40), (17000, 1 << 20), (700, 1)])
+def test_the_best_pools_of_a_long_conversation_are_picked_and_of_equal_ones_the_first(small_kernels, pages, levels):
+    scores, picks = (
+        np.random.default_rng(pages).integers(levels, size=(pages, 16)) / np.float32(7),
+        unwritten(514, np.int32),
+    )
+    scores, frames = scores.astype(np.float32), np.array([pages * PAGE - 1, *range(pages)], np.int32)
+    argument = {"frames": frames, "scores": scores, "maxima": scores.max(1), "picks": picks, "reach": pages}
+    small_kernels.launch("index_pick", (1,), (512,), argument | {"tokens": 1, "tile_tokens": 1, "wanted": 512})
+    assert (picks[1:513] == np.sort(np.argsort(-scores.ravel(), stable=True)[:512])).all()
 
 
 @pytest.fixture(scope="module", params=[Q.Q4_0, Q.F16], ids=lambda kind: kind.name)

@@ -22,7 +22,7 @@ import numpy as np
 
 Array = Any
 SOURCES = Path(__file__).parents[2] / "shared/kernels/cuda"
-PAGED = ("instructions", "cells", "dense", "share", "formats", "store", "decode", "prefill", "merge")
+PAGED = ("cells", "dense", "share", "formats", "store", "decode", "prefill", "merge")
 FILES = ("instructions", "rope", *(f"paged_{name}" for name in PAGED))
 HEAD, PAGE = 256, 64
 TYPES = {"f16": 1, "q4_0": 2, "q8_0": 8}

@@ -30,6 +30,7 @@ DEPTHS = 32768, 131072, 245760
 # Each part with its model.
 PARTS = {"dense": "dense", "short": "qwen", "long": "qwen", "four": "qwen", "gemma": "gemma", "profile": "qwen"}
 PARTS |= {"qwen4": "qwen4", "million": "qwen4", "disk": "qwen", "start": "qwen", "video": "qwen"}
+PARTS |= {"profile-qwen4": "qwen4"}
 Figures = dict[str, float]
 
 
@@ -231,7 +232,8 @@ class Benchmark:
     def run(self) -> None:
         self.rig.write_models(dict.fromkeys(PARTS[part] for part in self.args.parts))
         steps: dict[str, Callable[[], object]] = {"short": self.one_slot, "long": self.one_slot, "four": self.four}
-        steps |= {"gemma": self.gemma, "dense": self.dense, "profile": partial(profiling.profile, self.rig)}
+        steps |= {"gemma": self.gemma, "dense": self.dense}
+        steps |= {part: partial(profiling.profile, self.rig, PARTS[part]) for part in ("profile", "profile-qwen4")}
         steps |= {"qwen4": self.qwen4, "million": self.million, "disk": self.disk_cache, "start": self.starts}
         steps |= {"video": self.one_slot}
         for step, part in {steps[part]: part for part in self.args.parts}.items():

@@ -9,7 +9,7 @@ from gpu.exactness import expect
 from gpu.rig import Rig, argument_parser
 from gpu.servers import Json, Server, letters, new_picture, text
 from miniature import check as miniature
-from models.shaped import ROUTED_FORMATS
+from models.shaped import KERNEL_FORMATS
 
 POISON = {"SUBLET_POISON_ARENA": "1", "SUBLET_LOG": "info,sublet_encoder=debug"}
 PINNED = "--spec-draft-n-min 3 --spec-draft-n-max 3"
@@ -111,7 +111,7 @@ def every_format(rig: Rig) -> None:
     def listed() -> list[str]:
         command = f"{rig.sublet_path} plan {rig.files('formats', vision=False)} -c 4096 {rig.device_flags}"
         found = re.findall(r"routed experts in .*", subprocess.check_output(command.split(), text=True, timeout=90))
-        wanted = (1, "plain: no GPU") if rig.on_cpu else (len(ROUTED_FORMATS), ": kernel")
+        wanted = (1, "plain: no GPU") if rig.on_cpu else (len(KERNEL_FORMATS), ": kernel")
         expect(sum(line.endswith(wanted[1]) for line in found) == wanted[0], f"a format has no kernel: {found}")
         return found
 

@@ -14,7 +14,7 @@ from gpu.servers import Json, letters, new_picture, text
 FLAGS = "-c 262144 -ctk q4_0 -ctv q4_0 -ub 2048 -np 4 --mmproj-mode lease --spec-draft-n-min 3 --spec-draft-n-max 3"
 
 
-def profile(rig: Rig) -> Json:
+def profile(rig: Rig, model: str) -> Json:
     """Needs kernel_trace.so beside the binary."""
     stretches: list[tuple[str, int, int, float]] = []
 
@@ -28,7 +28,7 @@ def profile(rig: Rig) -> Json:
 
     with tempfile.TemporaryDirectory() as folder:
         env = {"KERNEL_TRACE": folder, "CUDA_INJECTION64_PATH": str(rig.sublet_path.with_name("kernel_trace.so"))}
-        with rig.sublet(f"{rig.files('qwen')} {FLAGS}", env) as server, ThreadPoolExecutor(4) as pool:
+        with rig.sublet(f"{rig.files(model)} {FLAGS}", env) as server, ThreadPoolExecutor(4) as pool:
             # The first use of a size grows the buffers.
             for side in (2048, 1024):
                 server.chat([new_picture(side), text(letters(20))], 16)
@@ -46,8 +46,9 @@ def profile(rig: Rig) -> Json:
         trace = kernel_summary.read(Path(folder))
     if not trace:
         raise RuntimeError("no kernel was traced")
-    (rig.out / "profile.txt").write_text("\n\n".join(kernel_summary.summary(trace, *each) for each in stretches))
-    with lzma.open(rig.out / "kernels.xz", "wt", preset=1) as raw:
+    summaries = (kernel_summary.summary(trace, *each) for each in stretches)
+    (rig.out / f"profile-{model}.txt").write_text("\n\n".join(summaries))
+    with lzma.open(rig.out / f"kernels-{model}.xz", "wt", preset=1) as raw:
         for name, start, end, _ in stretches:
             print("==", name, file=raw)
             rows = (row for row in trace if start <= row[0] < end)

@@ -19,6 +19,7 @@
 #define __device__
 #define __grid_constant__
 #define __shared__ static
+#define __align__(bytes) __attribute__((aligned(bytes)))
 
 auto min(auto a, auto b) { return a < b ? a : b; }
 struct Index { unsigned x, y, z; } threadIdx, blockIdx, blockDim, gridDim;
@@ -97,6 +98,7 @@ float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 float from_half(unsigned short bits) { return std::bit_cast<_Float16>(bits); }
 void wait_for_inputs() {}
 int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+int atomicAdd(int * at, int value) { return std::exchange(*at, *at + value); }
 unsigned atomicExch(unsigned * at, unsigned value) { return std::exchange(*at, value); }
 unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 float2 make_float2(float x, float y) { return {x, y}; }
@@ -115,9 +117,9 @@ unsigned pack_halves(float low, float high) { return std::bit_cast<unsigned>(std
 float2 unpack_halves(unsigned packed) { return {from_half(packed), from_half(packed >> 16)}; }
 unsigned mask_and_flip(unsigned word, unsigned mask, unsigned flip) { return (word & mask) ^ flip; }
 
-unsigned scale_halves(unsigned levels, unsigned zero, unsigned scale) {
-    const float2 a = unpack_halves(levels), b = unpack_halves(zero), c = unpack_halves(scale);
-    return pack_halves((a.x - b.x) * c.x, (a.y - b.y) * c.y);
+unsigned scale_halves(unsigned levels, unsigned zero, unsigned scale, unsigned offset = 0) {
+    const float2 a = unpack_halves(levels), b = unpack_halves(zero), c = unpack_halves(scale), d = unpack_halves(offset);
+    return pack_halves((a.x - b.x) * c.x + d.x, (a.y - b.y) * c.y + d.y);
 }
 
 // The tensor cores' product. Four neighbouring threads have a row of the left operand, and a column of the right.
@@ -154,7 +156,7 @@ void load_transposed(unsigned (&to)[4], const uint4 * row) {
 
 template <class Workspace>
 Workspace & workspace() {
-    static Workspace memory;
+    alignas(16) static Workspace memory;
     return memory;
 }
 

@@ -120,6 +120,11 @@ impl<'g> Tensor<'g> {
         self.graph
     }
 
+    /// Whether both are the same node.
+    pub fn is(self, other: Self) -> bool {
+        self.raw == other.raw
+    }
+
     /// Puts it, with all that it needs, next in the order of running. Nothing runs that no such call has reached.
     pub fn schedule(self) -> Self {
         // SAFETY: the graph and the tensor are alive.

@@ -19,23 +19,6 @@ struct SmallProduct {
     int width, rows, tokens;
 };
 
-// The first half of a shared expert. Each token's activations are followed by the expert's weight for that token.
-enum { EXPERT_TAIL = 4 };
-struct ExpertUp {
-    Matrix gate, up, weigher;
-    const float * input;  // [tokens][width]
-    float * output;       // [tokens][rows + EXPERT_TAIL]
-    int width, rows, tokens;
-};
-
-struct ExpertDown {
-    Matrix down;
-    const float * input;               // [tokens][width + EXPERT_TAIL]
-    const float * routed, * residual;  // [tokens][rows]; the second may be null
-    float * output;                    // [tokens][rows]
-    int width, rows, tokens;
-};
-
 // Mixes residual streams into a block's input, by gates of a low rank. A token's *parts* are each stream's products with
 // the rows of `down`, then with those of `inject`, and then the factor of its norm.
 enum { STREAMS = 4, MOST_RANK = 256, PART_TAIL = 8, MIX_WARPS = 8 };
@@ -56,6 +39,78 @@ struct Codebook {
     unsigned levels[4];  // sixteen bytes
 };
 
+// The tensor cores take inputs in halves, divided by SHRINK so that no activation overflows. 32 quarters of blocks span a
+// stripe of columns, and eight tokens are an *octet*.
+enum { SHRINK = 16, STRIPE = 2048 };
+
+// Makes a matmul's input. Eight halves are a *chunk*; `chunk_place` says where each lies. Zeros fill the last stripe.
+enum { ROUNDING_THREADS = STRIPE / 8 };
+struct Rounding {
+    const float * input;    // [tokens][width]
+    const float * gate;     // as the input, which its SiLU multiplies; may be null
+    const float * norm;     // [width]: the weights of an RMS norm; may be null
+    Matrix weigher;         // one row. If it has data, the sigmoid of its product with `weighed` is a factor.
+    const float * weighed;  // [tokens][weighed_width]
+    float * floats;         // [tokens][width]; may be null
+    unsigned short * halves;
+    int width, weighed_width;
+    float epsilon;
+};
+
+// Up to four matrices in one format with one input. A *tile* is MATMUL_ROWS rows, and a stage holds one stripe of it.
+enum { MATMUL_ROWS = 16, MATMUL_THREADS = 256, MATMUL_STAGES = 2, MATMUL_BLOCKS = 3, MOST_OCTETS = 4 };
+struct Matmul {
+    const char * weights[4];
+    int tile_ends[4];  // the tiles of all matrices up to each
+    const unsigned short * input;
+    const float * addends[2];  // as the output; may be null
+    float * output;            // [tokens][rows] of one matrix after another
+    int width, tokens;
+    Codebook codebook;
+};
+
+// Picks each token's likeliest experts.
+enum { MOST_EXPERTS = 512, CHOICE_WARPS = 4 };
+struct Choice {
+    const float * logits;  // [tokens][experts]
+    int * chosen;          // [tokens][used]
+    float * shares;        // [tokens][used]: the softmax of their logits
+    int experts, used, tokens;
+};
+
+// A *pick* is an index into `chosen`. A *group* has up to GROUP_PICKS of one expert.
+enum { GROUP_PICKS = 64, GROUPING_THREADS = 1024, GROUP_WARP_ROWS = 16, GROUP_WARPS = 4 };
+struct Group {
+    int expert, first, count;
+};
+struct Grouping {
+    const int * chosen;
+    const float * input;      // [tokens][width]
+    Group * groups;           // those that are not needed get a count of zero
+    int * picks;              // group after group
+    unsigned short * halves;  // of the input
+    int pick_count, group_count, input_count;
+};
+
+// Either half of the experts, for a prompt.
+struct Grouped {
+    const char * weights[2];  // of the first expert: its gate and its up matrix, or the two halves of its down matrix
+    long long expert_bytes;
+    const Group * groups;
+    const int * picks;
+    const unsigned short * input;  // first half [tokens][width], second [picks][width]
+    unsigned short * output;       // first half [picks][rows], second [picks][2 * rows]
+    int width, rows, used;
+    Codebook codebook;
+};
+
+struct ExpertSum {
+    const unsigned short * input;  // [tokens][used][width]
+    const float * shares;          // [tokens][used]
+    float * output;                // [tokens][width]
+    int width, used;
+};
+
 // A block of a routed product holds a tile of weights: the same few rows of each matrix that it needs.
 enum { ROUTED_THREADS = 256, TILE_BYTES = 36864, MOST_TILE_ROWS = 16, MOST_COLUMNS = 8192 };
 
@@ -64,11 +119,11 @@ struct Routed {
     Matrix weights;       // of the first expert
     const char * gates;   // first half only; laid out as the weights
     long long expert_bytes;
-    const int * chosen;   // [tokens][chosen_stride], of which the first `used` count
+    const int * chosen;   // [tokens][used]
     const float * shares; // second half only: [tokens][used]
     const float * input;  // first half [tokens][width], second [tokens][used][width]
     float * output;       // first half [tokens][used][rows], second [tokens][rows]
-    int width, rows, tile_rows, used, chosen_stride;
+    int width, rows, tile_rows, used;
     Codebook codebook;
 };
 
@@ -100,6 +155,27 @@ struct DeltaRule {
     const float * alpha_bias, * rate;  // [heads]
     float * output;                    // [sequences][tokens][heads][HEAD]
     int heads, key_heads, tokens;
+};
+
+// The rule for a prompt goes through it in chunks. Rows of halves are padded, so that eight of them use all banks.
+enum { CHUNK_TOKENS = 32, CHUNK_COLUMNS = 64, CHUNK_THREADS = 128 };
+struct ChunkKeys {
+    unsigned short keys[CHUNK_TOKENS][HEAD + 8], queries[CHUNK_TOKENS][HEAD + 8];
+};
+struct ChunkMix {
+    unsigned short solved[CHUNK_TOKENS][CHUNK_TOKENS + 8];   // from what the tokens' values lack to what they write
+    unsigned short scores[CHUNK_TOKENS][CHUNK_TOKENS + 8];   // how much each token reads of what each has written
+    float decayed[CHUNK_TOKENS], remaining[CHUNK_TOKENS];    // the decay up to each token, and after it
+};
+struct ChunkStage {
+    ChunkKeys keys;
+    ChunkMix mix;
+    float values[CHUNK_TOKENS][CHUNK_COLUMNS + 4];
+};
+struct ChunkedRule {
+    DeltaRule rule;    // of one sequence, with one snapshot
+    ChunkKeys * keys;  // [chunks][key_heads]
+    ChunkMix * mixes;  // [chunks][heads]
 };
 
 struct GatedNorm {

@@ -1,12 +1,6 @@
 // A vision encoder's attention, on the tensor cores. ggml has no such kernel for heads of 72, and without grouped queries
 // it does not overlap loading with computing. The method is FlashAttention-2's (Dao, 2023).
 
-__device__ inline float power_of_two(float x) {
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
-    return power;
-}
-
 // sums (16 x 8) += left (16 x 16) * right (16 x 8)
 __device__ inline void multiply_add(float * sums, const unsigned * left, const unsigned * right) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"

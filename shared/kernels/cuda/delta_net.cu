@@ -9,6 +9,10 @@ __device__ inline float * snapshot_row(const State & state, int snapshot) {
     return state.rows + state.to[snapshot * gridDim.z + blockIdx.z] * state.stride;
 }
 
+__device__ inline float log_decay_of(float alpha, float rate) {
+    return rate * (alpha > 20.0f ? alpha : logf(1.0f + expf(alpha)));
+}
+
 // The causal convolution, SiLU, and the L2 norm of queries and keys. A warp does one head of one token.
 KERNEL(WARP * CONVOLUTION_TOKENS) delta_convolution(const __grid_constant__ Convolution a) {
     constexpr int KEPT = TAPS - 1;
@@ -101,8 +105,7 @@ KERNEL(HEAD) delta_rule(const __grid_constant__ DeltaRule a) {
     for (int start = 0; start < a.tokens; start += CHUNK) {
         Chunk & chunk = chunks[start / CHUNK % 2];
         if (threadIdx.x < CHUNK) {
-            const float x = alpha + alpha_bias;
-            chunk.decay[threadIdx.x] = expf(rate * (x > 20.0f ? x : logf(1.0f + expf(x))));
+            chunk.decay[threadIdx.x] = expf(log_decay_of(alpha + alpha_bias, rate));
             chunk.beta[threadIdx.x] = sigmoid(beta);
         }
         finish_copies();

@@ -1,97 +1,110 @@
-// ggml's formats, as blocks of 256 weights. Each multiplies a quarter of a block with 64 inputs of 8 bits.
+// ggml's formats, as blocks of 256 weights. A thread reads a *quarter* of a block, which is four *runs* of 16 weights.
 
-// Four runs of 16 inputs.
-struct Inputs {
-    int levels[4][4];
-    float scales[4];
+// A run's levels, a byte each. A weight is (level - ZERO) * scale + offset, where ZERO is the format's.
+struct Run {
+    unsigned words[4];
 };
 
-// A block of weights in shared memory, aligned to two bytes, and which quarter of it is wanted.
+// Those of a quarter's runs, or of each two that share them.
+struct Scales {
+    float scales[4], offsets[4];
+};
+
+// A block of weights in shared memory, aligned as in its file, and which quarter of it is wanted.
 struct Quarter {
     const unsigned * memory;
     int start, index;
 
     __device__ unsigned byte(int at) const { return reinterpret_cast<const unsigned char *>(memory)[start + at]; }
-    __device__ unsigned short pair(int at) const { return reinterpret_cast<const unsigned short *>(memory)[(start + at) / 2]; }
+    __device__ unsigned short pair(int at) const { return aligned<unsigned short>(at); }
+    __device__ float half(int at) const { return from_half(pair(at)); }
 
     // It reads one word too many.
     template <int COUNT>
     __device__ void words(unsigned (&to)[COUNT], int at) const {
-        const unsigned * from = memory + ((start + at) >> 2);
+        const unsigned * from = memory + ((start + (at & 3)) >> 2) + (at >> 2);
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) to[i] = __funnelshift_r(from[i], from[i + 1], ((start + at) & 3) * 8);
+        for (int i = 0; i < COUNT; i++) to[i] = __funnelshift_r(from[i], from[i + 1], (start + (at & 3)) * 8);
+    }
+
+    // The block and `at` must be aligned for it.
+    template <class Vector>
+    __device__ Vector aligned(int at) const {
+        return *reinterpret_cast<const Vector *>(reinterpret_cast<const char *>(memory) + start + at);
     }
 };
 
-// A run's product with one field of each of 16 bytes.
-__device__ inline int field_product(const unsigned * bytes, int bits, int shift, const int * levels) {
-    const unsigned mask = ((1u << bits) - 1) * 0x01010101 << shift;
-    int sum = 0;
-#pragma unroll
-    for (int i = 0; i < 4; i++) sum = mixed_dp4a(bytes[i] & mask, levels[i], sum);
-    return sum >> shift;
-}
-
-__device__ inline int run_sum(const int * levels) {
-    const unsigned ones[4] = {~0u, ~0u, ~0u, ~0u};
-    return field_product(ones, 1, 0, levels);
+// `bits` bits of each byte, from bit `from` on, moved to bit `to`.
+__device__ inline unsigned field(unsigned bytes, int bits, int from, int to = 0) {
+    return (from > to ? bytes >> (from - to) : bytes << (to - from)) & ((1u << bits) - 1) * 0x01010101 << to;
 }
 
 struct Format {
-    // How many words of the codebook's grid it reads.
-    static constexpr int GRID = 0;
+    // How many words of the codebook's grid it reads, and how many runs in a row share a scale.
+    static constexpr int GRID = 0, ALIKE = 2, ZERO = 0;
+    static constexpr bool IS_SIGNED = false, HAS_OFFSET = false;
+
+    // Which of a block's 16 runs is a quarter's i-th.
+    __device__ static int place(int quarter, int i) { return 4 * quarter + i; }
+    // The bit of its byte at which a level of that run begins.
+    __device__ static int shift(int) { return 0; }
 };
 
-// Which of a block's 16 runs a quarter has: four in a row, or every other one of a half.
-struct InOrder : Format {
-    __device__ static int run(int quarter, int i) { return 4 * quarter + i; }
+struct Signed : Format {
+    static constexpr bool IS_SIGNED = true;
 };
+
+// A quarter has every other run of a half.
 struct Alternating : Format {
-    __device__ static int run(int quarter, int i) { return quarter / 2 * 8 + 2 * i + quarter % 2; }
+    static constexpr int ALIKE = 1;
+
+    __device__ static int place(int quarter, int i) { return quarter / 2 * 8 + 2 * i + quarter % 2; }
 };
 
 // High bits (32 bytes), low pairs of bits (64), 6-bit scales (12), the block's scale.
 struct Q3_K : Alternating {
-    static constexpr int BYTES = 110;
+    static constexpr int BYTES = 110, ZERO = 4;
 
-    __device__ static float product(const Quarter & q, const Inputs & x, const Codebook &) {
+    __device__ static Scales scales(const Quarter & q) {
         const int half = q.index / 2, odd = q.index % 2;
-        unsigned high[4], low[4], tail[4];
-        q.words(high, 16 * odd);
-        q.words(low, 32 + 16 * q.index);
+        unsigned tail[4];
         q.words(tail, 96);
         const unsigned nibbles = __byte_perm(tail[0], tail[1], 0x6420 + odd * 0x1111) >> 4 * half, tops = tail[2] >> (4 * half + 8 * odd);
-        const unsigned scales = (nibbles & 0x0f0f0f0f) | (__byte_perm(tops, tops >> 2, 0x6420) << 4 & 0x30303030);
-        float sum = 0;
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const int * levels = x.levels[i];
-            const int whole = field_product(low, 2, 2 * i, levels) + 4 * (field_product(high, 1, 4 * half + i, levels) - run_sum(levels));
-            sum += x.scales[i] * (whole * (int(scales >> 8 * i & 63) - 32));
-        }
-        return sum * from_half(tail[3]);
+        const unsigned four = field(nibbles, 4, 0) | field(__byte_perm(tops, tops >> 2, 0x6420), 2, 0, 4);
+        const auto of = [&, whole = from_half(tail[3])](int i) { return whole * (int(four >> 8 * i & 255) - 32); };
+        return {{of(0), of(1), of(2), of(3)}};
+    }
+
+    __device__ static Run run(const Quarter & q, int i, const Codebook &) {
+        unsigned high[4], low[4];
+        q.words(high, 16 * (q.index % 2));
+        q.words(low, 32 + 16 * q.index);
+        const auto of = [&](int w) { return field(low[w], 2, 2 * i) | field(high[w] >> q.index / 2 * 4, 1, i, 2); };
+        return {of(0), of(1), of(2), of(3)};
     }
 };
 
 // The block's scale and offset, 6-bit scales and offsets (12 bytes), in Q5_K fifth bits (32), nibbles (128).
 template <bool FIFTH>
-struct NibblesK : InOrder {
+struct NibblesK : Format {
     static constexpr int BYTES = FIFTH ? 176 : 144;
+    static constexpr bool HAS_OFFSET = true;
 
-    __device__ static float product(const Quarter & q, const Inputs & x, const Codebook &) {
-        const int at = 4 + q.index % 2 * 2;
-        const auto six_bits = [&](unsigned early, unsigned late) { return q.index < 2 ? early & 0x3f3f : (late & 0x0f0f) | (early >> 2 & 0x3030); };
-        const unsigned scales = six_bits(q.pair(at), q.pair(at + 8)), offsets = six_bits(q.pair(at + 4), q.pair(at + 8) >> 4);
-        const unsigned * block = q.memory + q.start / 4, * nibbles = block + (FIFTH ? 12 : 4) + 8 * q.index;
-        float sum = 0, lowered = 0;
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            int whole = field_product(nibbles + i % 2 * 4, 4, i / 2 * 4, x.levels[i]);
-            if (FIFTH) whole += 16 * field_product(block + 4 + i % 2 * 4, 1, 2 * q.index + i / 2, x.levels[i]);
-            sum += x.scales[i] * (whole * int(scales >> i / 2 * 8 & 63));
-            lowered += x.scales[i] * (run_sum(x.levels[i]) * int(offsets >> i / 2 * 8 & 63));
-        }
-        return sum * from_half(q.pair(0)) - lowered * from_half(q.pair(2));
+    __device__ static int shift(int i) { return FIFTH ? 0 : i / 2 * 4; }
+
+    __device__ static Scales scales(const Quarter & q) {
+        const uint4 head = q.aligned<uint4>(0);
+        // Two scales, and then two offsets.
+        const unsigned picks = 0x5410 + q.index % 2 * 0x2222, early = __byte_perm(head.y, head.z, picks), late = __byte_perm(head.w, head.w >> 4, picks);
+        const unsigned four = q.index < 2 ? field(early, 6, 0) : field(late, 4, 0) | field(early, 2, 6, 4);
+        const float scale = from_half(head.x), offset = -from_half(head.x >> 16);
+        return {{scale * (four & 255), scale * (four >> 8 & 255)}, {offset * (four >> 16 & 255), offset * (four >> 24)}};
+    }
+
+    __device__ static Run run(const Quarter & q, int i, const Codebook &) {
+        const uint4 low = q.aligned<uint4>((FIFTH ? 48 : 16) + 32 * q.index + i % 2 * 16), high = FIFTH ? q.aligned<uint4>(16 + i % 2 * 16) : uint4{};
+        const auto of = [&](unsigned nibbles, unsigned fifths) { return field(nibbles, 4, i / 2 * 4, shift(i)) | field(fifths >> 2 * q.index, 1, i / 2, 4); };
+        return {of(low.x, high.x), of(low.y, high.y), of(low.z, high.z), of(low.w, high.w)};
     }
 };
 
@@ -100,26 +113,24 @@ using Q5_K = NibblesK<true>;
 
 // Nibbles (128 bytes), high pairs of bits (64), signed scales (16), the block's scale.
 struct Q6_K : Alternating {
-    static constexpr int BYTES = 210;
+    static constexpr int BYTES = 210, ZERO = 32;
 
-    __device__ static float product(const Quarter & q, const Inputs & x, const Codebook &) {
-        unsigned low[2][4], high[4];
-        q.words(low[0], q.index / 2 * 64 + q.index % 2 * 16);
-        q.words(low[1], q.index / 2 * 64 + q.index % 2 * 16 + 32);
+    __device__ static Scales scales(const Quarter & q) {
+        const auto of = [&, whole = q.half(208)](int i) { return whole * static_cast<signed char>(q.byte(192 + place(q.index, i))); };
+        return {{of(0), of(1), of(2), of(3)}};
+    }
+
+    __device__ static Run run(const Quarter & q, int i, const Codebook &) {
+        unsigned low[4], high[4];
+        q.words(low, q.index / 2 * 64 + q.index % 2 * 16 + i % 2 * 32);
         q.words(high, 128 + 16 * q.index);
-        float sum = 0;
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const int * levels = x.levels[i];
-            const int whole = field_product(low[i % 2], 4, i / 2 * 4, levels) + 16 * field_product(high, 2, 2 * i, levels) - 32 * run_sum(levels);
-            sum += x.scales[i] * (whole * static_cast<signed char>(q.byte(192 + run(q.index, i))));
-        }
-        return sum * from_half(q.pair(208));
+        const auto of = [&](int w) { return field(low[w], 4, i / 2 * 4) | field(high[w], 2, 2 * i, 4); };
+        return {of(0), of(1), of(2), of(3)};
     }
 };
 
 // Four magnitudes, of which none is zero, with the lowest four of `signs`.
-__device__ inline int with_signs(unsigned magnitudes, unsigned signs) {
+__device__ inline unsigned with_signs(unsigned magnitudes, unsigned signs) {
     // A one in each byte that is to be negated. Nothing carries.
     const unsigned negative = (signs & 15) * 0x00204081 & 0x01010101;
     return (magnitudes ^ negative * 255) + negative;
@@ -132,41 +143,39 @@ __device__ inline unsigned eight_signs(unsigned seven) {
 
 // The block's scale, a code for every four weights (64 bytes), and for every 32 a word: four times 7 signs, and a scale.
 // A word of the grid is a code's four magnitudes.
-struct IQ3_XXS : InOrder {
+struct IQ3_XXS : Signed {
     static constexpr int BYTES = 98, GRID = 256;
 
-    __device__ static float product(const Quarter & q, const Inputs & x, const Codebook & book) {
+    __device__ static Scales scales(const Quarter & q) {
+        const auto of = [&, whole = 0.25f * q.half(0)](int i) { return whole * (q.byte(69 + 8 * q.index + 4 * i) >> 3 | 1); };
+        return {{of(0), of(1)}};
+    }
+
+    __device__ static Run run(const Quarter & q, int i, const Codebook & book) {
         unsigned codes[4], extras[2];
         q.words(codes, 2 + 16 * q.index);
         q.words(extras, 66 + 8 * q.index);
-        int wholes[2] = {};
-#pragma unroll
-        for (int i = 0; i < 16; i++) {
-            const unsigned signs = eight_signs(extras[i / 8] >> i / 2 % 4 * 7) >> i % 2 * 4;
-            wholes[i / 8] = __dp4a(with_signs(book.grid[codes[i / 4] >> i % 4 * 8 & 255], signs), x.levels[i / 4][i % 4], wholes[i / 8]);
-        }
-        const auto scaled = [&](int i) { return x.scales[2 * i] * (wholes[i] * int(extras[i] >> 27 | 1)); };
-        return (scaled(0) + scaled(1)) * 0.25f * from_half(q.pair(0));
+        const auto of = [&](int w) { return with_signs(book.grid[codes[i] >> w * 8 & 255], eight_signs(extras[i / 2] >> (i % 2 * 2 + w / 2) * 7) >> w % 2 * 4); };
+        return {of(0), of(1), of(2), of(3)};
     }
 };
 
 // The block's scale, a code for every four weights (64 bytes), their ninth bits (8), signs (32), a scale for every 32 (4).
-struct IQ3_S : InOrder {
+struct IQ3_S : Signed {
     static constexpr int BYTES = 110, GRID = 512;
 
-    __device__ static float product(const Quarter & q, const Inputs & x, const Codebook & book) {
+    __device__ static Scales scales(const Quarter & q) {
+        const auto of = [&, whole = q.half(0)](int i) { return whole * (2 * (q.byte(106 + q.index) >> 4 * i & 15) + 1); };
+        return {{of(0), of(1)}};
+    }
+
+    __device__ static Run run(const Quarter & q, int i, const Codebook & book) {
         unsigned codes[4], signs[2];
         q.words(codes, 2 + 16 * q.index);
         q.words(signs, 74 + 8 * q.index);
-        const unsigned ninths = q.pair(66 + 2 * q.index), scales = q.byte(106 + q.index);
-        int wholes[2] = {};
-#pragma unroll
-        for (int i = 0; i < 16; i++) {
-            const unsigned code = (codes[i / 4] >> i % 4 * 8 & 255) | (ninths >> i & 1) << 8;
-            wholes[i / 8] = __dp4a(with_signs(book.grid[code], signs[i / 8] >> i % 8 * 4), x.levels[i / 4][i % 4], wholes[i / 8]);
-        }
-        const auto scaled = [&](int i) { return x.scales[2 * i] * (wholes[i] * int(2 * (scales >> 4 * i & 15) + 1)); };
-        return (scaled(0) + scaled(1)) * from_half(q.pair(0));
+        const unsigned ninths = q.pair(66 + 2 * q.index) >> 4 * i;
+        const auto of = [&](int w) { return with_signs(book.grid[(codes[i] >> w * 8 & 255) | (ninths >> w & 1) << 8], signs[i / 2] >> (i % 2 * 4 + w) * 4); };
+        return {of(0), of(1), of(2), of(3)};
     }
 };
 
@@ -174,24 +183,20 @@ struct IQ3_S : InOrder {
 // of the grid is a code: each nibble picks two of the codebook's first levels, for one of the first four weights and one of
 // the last. `Fields` finds a quarter's codes, signs and scales.
 template <class Fields>
-struct TwoBits : InOrder {
-    static constexpr int BYTES = Fields::BYTES, GRID = Fields::CODES / 2;
+struct TwoBits : Signed {
+    static constexpr int BYTES = Fields::BYTES, GRID = Fields::CODES / 2, ALIKE = 1;
 
-    __device__ static float product(const Quarter & q, const Inputs & x, const Codebook & book) {
-        const Fields fields(q);
-        float sum = 0;
-#pragma unroll
-        for (int run = 0; run < 4; run++) {
-            int whole = 0;
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                const int eight = 2 * run + i / 2;
-                const unsigned picks = reinterpret_cast<const unsigned short *>(book.grid)[fields.code(eight)] >> i % 2 * 2 & 0x3333;
-                whole = __dp4a(with_signs(__byte_perm(book.levels[0], 0, picks), fields.signs(eight) >> i % 2 * 4), x.levels[run][i], whole);
-            }
-            sum += x.scales[run] * (whole * int(2 * fields.scale(run) + 1));
-        }
-        return sum * 0.125f * from_half(q.pair(0));
+    __device__ static Scales scales(const Quarter & q) {
+        const auto of = [fields = Fields(q), whole = 0.125f * q.half(0)](int i) { return whole * (2 * fields.scale(i) + 1); };
+        return {{of(0), of(1), of(2), of(3)}};
+    }
+
+    __device__ static Run run(const Quarter & q, int i, const Codebook & book) {
+        const auto of = [&, fields = Fields(q)](int w) {
+            const unsigned picks = reinterpret_cast<const unsigned short *>(book.grid)[fields.code(2 * i + w / 2)] >> w % 2 * 2 & 0x3333;
+            return with_signs(__byte_perm(book.levels[0], 0, picks), fields.signs(2 * i + w / 2) >> w % 2 * 4);
+        };
+        return {of(0), of(1), of(2), of(3)};
     }
 };
 
@@ -234,89 +239,139 @@ using IQ2_XXS = TwoBits<FieldsXXS>;
 using IQ2_XS = TwoBits<FieldsXS>;
 using IQ2_S = TwoBits<FieldsS>;
 
-// The codebook's levels for the four lowest nibbles.
-__device__ inline int look_up(unsigned codes, const unsigned * levels) {
-    const unsigned within = codes & 0x7777;
-    return __byte_perm(__byte_perm(levels[0], levels[1], within), __byte_perm(levels[2], levels[3], within), 0x3210 | (codes >> 1 & 0x4444));
-}
-
-// The product of 32 codes with one half of the inputs. A byte's two codes belong to the same place in two runs.
-__device__ inline int coded_product(const unsigned (&codes)[4], const Inputs & x, int half, const Codebook & book) {
-    int whole = 0;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        const unsigned first = x.levels[2 * half][i], second = x.levels[2 * half + 1][i];
-        whole = __dp4a(look_up(codes[i], book.levels), int(__byte_perm(first, second, 0x5140)), whole);
-        whole = __dp4a(look_up(codes[i] >> 16, book.levels), int(__byte_perm(first, second, 0x7362)), whole);
-    }
-    return whole;
+// A run's levels from the codebook. A byte's two codes belong to the same place in two runs.
+__device__ inline Run coded_run(const unsigned (&codes)[4], int i, const Codebook & book) {
+    const auto of = [&](int w) {
+        const unsigned * levels = book.levels, within = codes[w] & 0x77777777, sides = 0x32103210 | (codes[w] >> 1 & 0x44444444);
+        const auto four = [&](int from) {
+            return __byte_perm(__byte_perm(levels[0], levels[1], within >> from), __byte_perm(levels[2], levels[3], within >> from), sides >> from);
+        };
+        return __byte_perm(four(0), four(16), i % 2 ? 0x7531 : 0x6420);
+    };
+    return {of(0), of(1), of(2), of(3)};
 }
 
 // The block's scale, 6-bit scales (2 bytes of high bits, 4 of low), codes of four bits (128).
-struct IQ4_XS : InOrder {
+struct IQ4_XS : Signed {
     static constexpr int BYTES = 136;
 
-    __device__ static float product(const Quarter & q, const Inputs & x, const Codebook & book) {
-        const uint2 * codes = reinterpret_cast<const uint2 *>(q.memory) + q.start / 8 + 1 + 4 * q.index;
-        const unsigned low = q.byte(4 + q.index), high = q.pair(2) >> 4 * q.index;
-        const auto scaled = [&](int i) {
-            const unsigned words[4] = {codes[2 * i].x, codes[2 * i].y, codes[2 * i + 1].x, codes[2 * i + 1].y};
-            return x.scales[2 * i] * (coded_product(words, x, i, book) * (int((low >> 4 * i & 15) | (high >> 2 * i & 3) << 4) - 32));
-        };
-        return (scaled(0) + scaled(1)) * from_half(q.pair(0));
+    __device__ static Scales scales(const Quarter & q) {
+        const uint2 head = q.aligned<uint2>(0);
+        const unsigned low = head.y >> 8 * q.index, high = head.x >> (16 + 4 * q.index);
+        const auto of = [&, whole = from_half(head.x)](int i) { return whole * (int((low >> 4 * i & 15) | (high >> 2 * i & 3) << 4) - 32); };
+        return {{of(0), of(1)}};
+    }
+
+    __device__ static Run run(const Quarter & q, int i, const Codebook & book) {
+        const uint2 first = q.aligned<uint2>(8 + 32 * q.index + i / 2 * 16), second = q.aligned<uint2>(16 + 32 * q.index + i / 2 * 16);
+        return coded_run({first.x, first.y, second.x, second.y}, i, book);
     }
 };
 
-// Eight of ggml's blocks of 32 weights. `Small` multiplies the one at a byte with one half of the inputs.
-template <class Small>
-struct Eightfold : InOrder {
-    static constexpr int BYTES = 8 * Small::BYTES;
-
-    __device__ static float product(const Quarter & q, const Inputs & x, const Codebook & book) {
-        const auto scaled = [&](int half) { return x.scales[2 * half] * Small::product(q, (2 * q.index + half) * Small::BYTES, x, half, book); };
-        return scaled(0) + scaled(1);
-    }
-};
+// The others are eight of ggml's blocks of 32 weights. This is where a quarter's first or second begins.
+template <class Eightfold>
+__device__ inline int small_block(const Quarter & q, int i) {
+    return (2 * q.index + i) * (Eightfold::BYTES / 8);
+}
 
 // A scale, and 32 signed bytes.
-struct SmallQ8 {
-    static constexpr int BYTES = 34;
+struct Q8_0 : Signed {
+    static constexpr int BYTES = 8 * 34;
 
-    __device__ static float product(const Quarter & q, int at, const Inputs & x, int half, const Codebook &) {
-        unsigned levels[8];
-        q.words(levels, at + 2);
-        int whole = 0;
-#pragma unroll
-        for (int i = 0; i < 8; i++) whole = __dp4a(int(levels[i]), x.levels[2 * half + i / 4][i % 4], whole);
-        return whole * from_half(q.pair(at));
+    // A quarter begins at a word, and so do its second block's levels.
+    __device__ static unsigned word(const Quarter & q, int i) { return q.aligned<unsigned>(68 * q.index + 4 * i); }
+
+    __device__ static Scales scales(const Quarter & q) { return {{from_half(word(q, 0)), from_half(word(q, 8) >> 16)}}; }
+
+    __device__ static Run run(const Quarter & q, int i, const Codebook &) {
+        const auto of = [&](int w) { return i < 2 ? __funnelshift_r(word(q, 4 * i + w), word(q, 4 * i + w + 1), 16) : word(q, 4 * i + w + 1); };
+        return {of(0), of(1), of(2), of(3)};
     }
 };
 
 // A scale, and nibbles: the low ones for the first run, and the high ones for the second.
-struct SmallQ4 {
-    static constexpr int BYTES = 18;
+struct Q4_0 : Format {
+    static constexpr int BYTES = 8 * 18, ZERO = 8;
 
-    __device__ static float product(const Quarter & q, int at, const Inputs & x, int half, const Codebook &) {
+    __device__ static int shift(int i) { return i % 2 * 4; }
+
+    __device__ static Scales scales(const Quarter & q) { return {{q.half(small_block<Q4_0>(q, 0)), q.half(small_block<Q4_0>(q, 1))}}; }
+
+    __device__ static Run run(const Quarter & q, int i, const Codebook &) {
         unsigned nibbles[4];
-        q.words(nibbles, at + 2);
-        const auto of_run = [&](int i) { return field_product(nibbles, 4, 4 * i, x.levels[2 * half + i]) - 8 * run_sum(x.levels[2 * half + i]); };
-        return (of_run(0) + of_run(1)) * from_half(q.pair(at));
+        q.words(nibbles, small_block<Q4_0>(q, i / 2) + 2);
+        const auto of = [&](int w) { return field(nibbles[w], 4, shift(i), shift(i)); };
+        return {of(0), of(1), of(2), of(3)};
     }
 };
 
 // A scale, and codes of four bits. The scale is a half, or one byte: a power of two, with a bias of 128.
 template <int SCALE_BYTES>
-struct SmallCoded {
-    static constexpr int BYTES = SCALE_BYTES + 16;
+struct Coded : Signed {
+    static constexpr int BYTES = 8 * (SCALE_BYTES + 16);
 
-    __device__ static float product(const Quarter & q, int at, const Inputs & x, int half, const Codebook & book) {
+    __device__ static Scales scales(const Quarter & q) {
+        const auto of = [&](int at) { return SCALE_BYTES == 2 ? q.half(at) : 0.5f * __int_as_float(q.byte(at) << 23); };
+        return {{of(small_block<Coded>(q, 0)), of(small_block<Coded>(q, 1))}};
+    }
+
+    __device__ static Run run(const Quarter & q, int i, const Codebook & book) {
         unsigned codes[4];
-        q.words(codes, at + SCALE_BYTES);
-        return coded_product(codes, x, half, book) * (SCALE_BYTES == 2 ? from_half(q.pair(at)) : 0.5f * __int_as_float(q.byte(at) << 23));
+        q.words(codes, small_block<Coded>(q, i / 2) + SCALE_BYTES);
+        return coded_run(codes, i, book);
     }
 };
 
-using Q8_0 = Eightfold<SmallQ8>;
-using Q4_0 = Eightfold<SmallQ4>;
-using IQ4_NL = Eightfold<SmallCoded<2>>;
-using MXFP4 = Eightfold<SmallCoded<1>>;
+using IQ4_NL = Coded<2>;
+using MXFP4 = Coded<1>;
+
+// Threads index a grid each in its own way, which only shared memory does fast. It is there after the next barrier.
+template <class Format>
+__device__ inline const Codebook & fetch_codebook(Codebook & shared, const Codebook & given) {
+    for (int i = threadIdx.x; Format::GRID && i < Format::GRID; i += blockDim.x) shared.grid[i] = given.grid[i];
+    if (Format::GRID && threadIdx.x == 0) shared.levels[0] = given.levels[0];
+    return Format::GRID ? shared : given;
+}
+
+// A quarter of one row, for the tensor cores.
+template <class Format>
+struct HalfQuarter {
+    Quarter q;
+    unsigned scales[4], offsets[4];
+
+    __device__ HalfQuarter(const Quarter & q) : q(q) {
+        const Scales all = Format::scales(q);
+#pragma unroll
+        for (int i = 0; i < 4 / Format::ALIKE; i++) scales[i] = pack_halves(all.scales[i], all.scales[i]), offsets[i] = pack_halves(all.offsets[i], all.offsets[i]);
+    }
+
+    // The weights of a run, in pairs.
+    __device__ void widen(unsigned (&to)[8], int i, const Codebook & book) const {
+        // Under this byte, a level is the half that is 1024 >> shift more.
+        const unsigned above = 0x64 - 4 * Format::shift(i), zero = 0x10001 * (above << 8 | (Format::IS_SIGNED ? 128 : Format::ZERO << Format::shift(i)));
+        const Run run = Format::run(q, i, book);
+#pragma unroll
+        for (int pair = 0; pair < 8; pair++) {
+            const unsigned levels = __byte_perm(run.words[pair / 2] ^ (Format::IS_SIGNED ? 0x80808080 : 0), above, pair % 2 ? 0x4342 : 0x4140);
+            const int own = i / Format::ALIKE;
+            to[pair] = Format::HAS_OFFSET ? scale_halves(levels, zero, scales[own], offsets[own]) : scale_halves(levels, zero, scales[own]);
+        }
+    }
+};
+
+// A run of two rows: the left operands of four products.
+struct Widened {
+    unsigned upper[8], lower[8];
+
+    template <class Format>
+    __device__ Widened(const HalfQuarter<Format> (&rows)[2], int i, const Codebook & book) {
+        rows[0].widen(upper, i, book), rows[1].widen(lower, i, book);
+    }
+
+    // With a token's first or second eight inputs of the run.
+    __device__ void multiply(float (&sums)[4], int eight, uint4 inputs) const {
+        const auto four = [&](int at) { return uint4{upper[at], lower[at], upper[at + 1], lower[at + 1]}; };
+        multiply_add(sums, four(4 * eight), inputs.x, inputs.y);
+        multiply_add(sums, four(4 * eight + 2), inputs.z, inputs.w);
+    }
+};

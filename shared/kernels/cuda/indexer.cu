@@ -147,54 +147,73 @@ struct Counter {
     }
 };
 
-// Writes the places of the `wanted` greatest of `count` scores, in order; of equal ones the first. Scores are not negative,
-// so their bits order them, and the least that is chosen is found bit by bit. If there are too few, none is read.
-__device__ inline void choose(const unsigned * scores, int count, int wanted, int * chosen, Counter & counter) {
-    if (count <= wanted) {
-        if (threadIdx.x < count) chosen[threadIdx.x] = threadIdx.x;
-        return __syncthreads();
+// A thread's share of some scores, which follows that of the thread before it. The first HELD stay in registers.
+template <int HELD>
+struct OwnScores {
+    const unsigned * scores;
+    int first, count;
+    unsigned held[HELD];
+
+    __device__ OwnScores(const float * own, int first, int count) : scores(reinterpret_cast<const unsigned *>(own)), first(first), count(count) {
+#pragma unroll
+        for (int i = 0; i < HELD; i++) held[i] = i < count ? scores[i] : 0;
     }
-    unsigned least = 0;
-    for (unsigned bit = 1 << 30; bit; bit >>= 1) {
-        int reaching = 0;
-#pragma unroll 4
-        for (int i = threadIdx.x; i < count; i += PICK_THREADS) reaching += scores[i] >= (least | bit);
-        reaching = counter.total(reaching);
-        if (reaching >= wanted) least |= bit;
-        if (reaching == wanted) break;
+
+    // How many are at least `least`, which is not zero.
+    __device__ int reaching(unsigned least) const {
+        int found = 0;
+#pragma unroll
+        for (int i = 0; i < HELD; i++) found += held[i] >= least;
+        for (int i = HELD; i < count; i++) found += scores[i] >= least;
+        return found;
     }
-    const int run = (count + PICK_THREADS - 1) / PICK_THREADS, first = threadIdx.x * run, end = min(first + run, count);
-    int above = 0, equal = 0, all_above;
-    for (int i = first; i < end; i++) above += scores[i] > least, equal += scores[i] == least;
-    above = counter.before(above, &all_above), equal = counter.before(equal);
-    const int ties = wanted - all_above;
-    for (int i = first; i < end; i++) {
-        if (scores[i] > least || (scores[i] == least && equal < ties)) chosen[above + min(equal, ties)] = i;
-        above += scores[i] > least, equal += scores[i] == least;
+
+    // Writes the places of the block's `wanted` greatest, in order; of equal ones the first. Scores are not negative, so
+    // their bits order them, and the least that is chosen is found bit by bit.
+    __device__ void choose(int wanted, int * chosen, Counter & counter) const {
+        unsigned least = 0;
+        for (unsigned bit = 1 << 30; bit; bit >>= 1) {
+            const int all = counter.total(reaching(least | bit));
+            if (all >= wanted) least |= bit;
+            if (all == wanted) break;
+        }
+        int above = reaching(least + 1), equal = (least ? reaching(least) : count) - above, all_above;
+        above = counter.before(above, &all_above), equal = counter.before(equal);
+        const int ties = wanted - all_above;
+        const auto take = [&](int i, unsigned score) {
+            if (i < count && (score > least || (score == least && equal < ties))) chosen[above + min(equal, ties)] = first + i;
+            above += score > least, equal += score == least;
+        };
+#pragma unroll
+        for (int i = 0; i < HELD; i++) take(i, held[i]);
+        for (int i = HELD; i < count; i++) take(i, scores[i]);
     }
-    __syncthreads();
-}
+};
 
 // A block has one token. The best pools lie in as many of the pages with the best maxima, so only those are searched.
-KERNEL(PICK_THREADS) index_pick(const Indexer a) {
-    static_assert(int(MOST_PICKS) <= int(PICK_THREADS), "a thread has one pick");
-    __shared__ unsigned candidates[MOST_PICKS * PAGE_POOLS];
-    __shared__ int pages[MOST_PICKS], chosen[MOST_PICKS], by_warp[2][PICK_THREADS / WARP];
+KERNEL(PICK_THREADS, 2) index_pick(const Indexer a) {
+    static_assert(int(MOST_PICKS) <= int(PICK_THREADS), "a thread has one page, and then one pick");
+    __shared__ int pages[PICK_THREADS], chosen[PICK_THREADS], by_warp[2][PICK_THREADS / WARP];
     Counter counter = {by_warp, 0};
-    const int sequence = blockIdx.y, token = a.first_token + blockIdx.x;
+    const int sequence = blockIdx.y, token = a.first_token + blockIdx.x, own = threadIdx.x;
+    // If there are too few, all are taken, and no score is read.
+    pages[own] = chosen[own] = own;
     wait_for_inputs();
     const int * frames = a.frames + sequence * a.table_stride;
     const int cells = frames[0] + token + 1, pools = cells / POOL, page_count = (pools + PAGE_POOLS - 1) / PAGE_POOLS;
     const size_t at = size_t(sequence * a.tile_tokens + blockIdx.x) * a.reach;
-    choose(reinterpret_cast<const unsigned *>(a.maxima) + at, page_count, a.wanted, pages, counter);
-    // The pools past the token's last come last and score zero, so they lose every tie.
-    const int searched = pools > a.wanted ? min(page_count, a.wanted) * PAGE_POOLS : 0;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < searched; i += PICK_THREADS) {
-        candidates[i] = __float_as_uint(a.scores[(at + pages[i / PAGE_POOLS]) * PAGE_POOLS + i % PAGE_POOLS]);
+    if (page_count > a.wanted) {
+        const int run = (page_count + PICK_THREADS - 1) / PICK_THREADS, first = min(own * run, page_count), count = min(run, page_count - first);
+        if (run <= 8) OwnScores<8>(a.maxima + at + first, first, count).choose(a.wanted, pages, counter);
+        else OwnScores<32>(a.maxima + at + first, first, count).choose(a.wanted, pages, counter);
     }
     __syncthreads();
-    choose(candidates, searched ? searched : pools, a.wanted, chosen, counter);
+    if (pools > a.wanted) {
+        // The pools past the token's last come last and score zero, so they lose every tie.
+        const int count = own < min(page_count, a.wanted) ? PAGE_POOLS : 0;
+        OwnScores<PAGE_POOLS>(a.scores + (at + pages[own]) * PAGE_POOLS, own * PAGE_POOLS, count).choose(a.wanted, chosen, counter);
+    }
+    __syncthreads();
 
     int * picks = a.picks + (sequence * a.tokens + token) * (2 + a.wanted);
     const int count = min(pools, a.wanted);

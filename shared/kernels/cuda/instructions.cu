@@ -26,9 +26,9 @@ __device__ inline unsigned shared_address(const void * pointer) {
     return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a copy of 16 bytes to shared memory.
-__device__ inline void start_copy(void * to, const void * from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+// Starts a copy of 16 bytes to shared memory. What is not `present` is not read, and arrives as zeros.
+__device__ inline void start_copy(void * to, const void * from, bool present = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(present ? 16 : 0) : "memory");
 }
 
 // Waits for the copies of the whole block.
@@ -48,4 +48,92 @@ __device__ inline void multiply_add(float (&sums)[4], uint4 left, unsigned right
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right_low), "r"(right_high));
+}
+
+// The host works out its size too. A launch with less ends here, before it can give a wrong result.
+template <class Workspace>
+__device__ inline Workspace & workspace() {
+    extern __shared__ uint4 memory[];
+    unsigned bytes;
+    asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+    if (bytes < sizeof(Workspace)) __trap();
+    return *reinterpret_cast<Workspace *>(memory);
+}
+
+__device__ inline float power_of_two(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
+}
+
+__device__ inline float2 unpack_halves(unsigned packed) {
+    float2 pair;
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+        : "=f"(pair.x), "=f"(pair.y) : "r"(packed));
+    return pair;
+}
+
+// (levels - zero) * scale, on pairs of halves.
+__device__ inline unsigned scale_halves(unsigned levels, unsigned zero, unsigned scale) {
+    unsigned result;
+    asm("{.reg .b32 level; sub.f16x2 level, %1, %2; mul.f16x2 %0, level, %3;}" : "=r"(result) : "r"(levels), "r"(zero), "r"(scale));
+    return result;
+}
+
+// The same plus `offset`, with one rounding.
+__device__ inline unsigned scale_halves(unsigned levels, unsigned zero, unsigned scale, unsigned offset) {
+    unsigned result;
+    asm("{.reg .b32 level; sub.f16x2 level, %1, %2; fma.rn.f16x2 %0, level, %3, %4;}" : "=r"(result) : "r"(levels), "r"(zero), "r"(scale), "r"(offset));
+    return result;
+}
+
+// (word & mask) ^ flip. The compiler makes two instructions of that when both are constants.
+__device__ inline unsigned mask_and_flip(unsigned word, unsigned mask, unsigned flip) {
+    unsigned result;
+    asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(word), "r"(mask), "r"(flip));
+    return result;
+}
+
+// `multiply_add` with sums in halves.
+__device__ inline void multiply_add(uint2 & sums, uint4 left, unsigned right_low, unsigned right_high) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};"
+        : "+r"(sums.x), "+r"(sums.y)
+        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right_low), "r"(right_high));
+}
+
+// start + left (16 x 32) * right (32 x 8), of signed bytes.
+__device__ inline void multiply_bytes(int (&sums)[4], uint4 left, unsigned right_low, unsigned right_high, int start) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%10,%10,%10};"
+        : "=r"(sums[0]), "=r"(sums[1]), "=r"(sums[2]), "=r"(sums[3])
+        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right_low), "r"(right_high), "r"(start));
+}
+
+// Of an 8 x 8 matrix of halves, of which each thread has two.
+__device__ inline unsigned transposed(unsigned pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+}
+
+// Four 8 x 8 matrices of halves, or 8 x 16 of bytes. Each thread names one of their 32 rows.
+__device__ inline uint4 load_matrices(const uint4 * row) {
+    uint4 four;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(four.x), "=r"(four.y), "=r"(four.z), "=r"(four.w) : "r"(shared_address(row)) : "memory");
+    return four;
+}
+
+__device__ inline void load_transposed(unsigned (&to)[4], const uint4 * row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+}
+
+__device__ inline void end_copy_group() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for all of this warp's groups of copies but the last `PENDING`.
+template <int PENDING>
+__device__ inline void finish_copy_groups() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+    __syncwarp();
 }

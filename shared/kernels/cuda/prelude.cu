@@ -42,3 +42,19 @@ __device__ inline void load4(float * to, const float * from) {
 __device__ inline void store4(float * to, const float * from) {
     *reinterpret_cast<float4 *>(to) = make_float4(from[0], from[1], from[2], from[3]);
 }
+
+__device__ inline void load8(float * to, const float * from) {
+    load4(to, from), load4(to + 4, from + 4);
+}
+
+// Eight inputs for the tensor cores.
+__device__ inline uint4 shrunk_halves(const float * x) {
+    const auto pair = [&](int i) { return pack_halves(x[i] / SHRINK, x[i + 1] / SHRINK); };
+    return {pair(0), pair(2), pair(4), pair(6)};
+}
+
+// Where a token's chunk lies in a matmul's input of so many chunks. An octet's chunks are neighbours, in an order that
+// gives the four quarters that are read together different banks.
+__device__ inline unsigned chunk_place(unsigned token, unsigned chunk, unsigned chunks) {
+    return (token / 8 * chunks + chunk) * 8 + (token % 8 ^ ((chunk >> 3 ^ chunk >> 6) & 3) * 2);
+}

@@ -78,40 +78,11 @@ __device__ inline int own_token(int tokens) {
     return threadIdx.x < PRODUCT_ROWS * PRODUCT_TOKENS && token < tokens ? token : -1;
 }
 
-__device__ inline float neighbouring_products(const Matrix & matrix, const float * input, int width, int stride, int tokens) {
+KERNEL(PRODUCT_THREADS) small_product(const SmallProduct a) {
     WeightRow rows[PRODUCT_ROWS];
 #pragma unroll
-    for (int row = 0; row < PRODUCT_ROWS; row++) rows[row] = row_of(matrix, blockIdx.x * PRODUCT_ROWS + row);
-    return block_products(rows, input, width, stride, tokens);
-}
-
-KERNEL(PRODUCT_THREADS) small_product(const SmallProduct a) {
-    const float sum = neighbouring_products(a.weights, a.input, a.width, a.width, a.tokens);
+    for (int row = 0; row < PRODUCT_ROWS; row++) rows[row] = row_of(a.weights, blockIdx.x * PRODUCT_ROWS + row);
+    const float sum = block_products(rows, a.input, a.width, a.width, a.tokens);
     const int token = own_token(a.tokens);
     if (token >= 0) a.output[token * a.rows + blockIdx.x * PRODUCT_ROWS + threadIdx.x % PRODUCT_ROWS] = sum;
-}
-
-// A block makes two activations from two rows of each matrix. One more block weighs the expert.
-KERNEL(PRODUCT_THREADS) expert_up(const ExpertUp a) {
-    const int first = blockIdx.x * 2;
-    const bool weighs = first == a.rows;
-    WeightRow rows[PRODUCT_ROWS];
-#pragma unroll
-    for (int i = 0; i < PRODUCT_ROWS; i++) rows[i] = weighs ? row_of(a.weigher, 0) : row_of(i % 2 ? a.up : a.gate, first + i / 2);
-    const float gate = block_products(rows, a.input, a.width, a.width, a.tokens);
-    const float up = __shfl_xor_sync(~0u, gate, 1);
-    const int token = own_token(a.tokens);
-    if (token >= 0 && threadIdx.x % 2 == 0) {
-        a.output[token * (a.rows + EXPERT_TAIL) + first + threadIdx.x % PRODUCT_ROWS / 2] = weighs ? sigmoid(gate) : silu(gate) * up;
-    }
-}
-
-KERNEL(PRODUCT_THREADS) expert_down(const ExpertDown a) {
-    const int stride = a.width + EXPERT_TAIL;
-    const float sum = neighbouring_products(a.down, a.input, a.width, stride, a.tokens);
-    const int token = own_token(a.tokens);
-    if (token >= 0) {
-        const int at = token * a.rows + blockIdx.x * PRODUCT_ROWS + threadIdx.x % PRODUCT_ROWS;
-        a.output[at] = a.routed[at] + sum * a.input[token * stride + a.width] + (a.residual ? a.residual[at] : 0);
-    }
 }

@@ -3,8 +3,7 @@
 //
 // The module is compiled with FORMAT, which is one of formats.cu.
 
-// A warp's 32 quarters of blocks span this many columns.
-constexpr int STRIPE = 2048, ROUTED_WARPS = ROUTED_THREADS / WARP;
+constexpr int ROUTED_WARPS = ROUTED_THREADS / WARP;
 
 struct Workspace {
     alignas(16) unsigned tile[TILE_BYTES / 4 + 4];
@@ -20,13 +19,6 @@ __device__ inline void fetch_part(Workspace & w, const Routed & a, int part, con
     const int bytes = a.tile_rows * int(a.weights.row_bytes);
     const char * from = experts + expert * a.expert_bytes + blockIdx.y * bytes;
     for (int at = threadIdx.x % THREADS * 16; at < bytes; at += THREADS * 16) start_copy(w.tile + (part * bytes + at) / 4, from + at);
-}
-
-// Threads index a grid each in its own way, which only shared memory does fast.
-template <typename Format>
-__device__ inline void fetch_codebook(Workspace & w, const Routed & a) {
-    for (int i = threadIdx.x; i < Format::GRID; i += ROUTED_THREADS) w.codebook.grid[i] = a.codebook.grid[i];
-    if (Format::GRID && threadIdx.x == 0) w.codebook.levels[0] = a.codebook.levels[0];
 }
 
 // Every 32 inputs share a scale. `shares`, if given, has a factor for each `width` of them.
@@ -48,33 +40,61 @@ __device__ inline void round_inputs(Workspace & w, const float * input, int colu
     }
 }
 
+// A quarter's inputs: each run's levels, their sum and their scale.
+struct Inputs {
+    int levels[4][4], sums[4];
+    float scales[4];
+};
+
+template <typename Format>
+__device__ inline float quarter_product(const Quarter & q, const Inputs & x, const Codebook & book) {
+    const Scales own = Format::scales(q);
+    float sum = 0;
+#pragma unroll
+    for (int first = 0; first < 4; first += Format::ALIKE) {
+        int whole = 0, inputs = 0;
+#pragma unroll
+        for (int i = first; i < first + Format::ALIKE; i++) {
+            const Run run = Format::run(q, i, book);
+            int part = 0;
+#pragma unroll
+            for (int w = 0; w < 4; w++) part = Format::IS_SIGNED ? __dp4a(int(run.words[w]), x.levels[i][w], part) : mixed_dp4a(run.words[w], x.levels[i][w], part);
+            whole += part >> Format::shift(i), inputs += x.sums[i];
+        }
+        sum += x.scales[first] * own.scales[first / Format::ALIKE] * (whole - Format::ZERO * inputs);
+        if (Format::HAS_OFFSET) sum += x.scales[first] * inputs * own.offsets[first / Format::ALIKE];
+    }
+    return sum;
+}
+
 // A thread keeps its 64 inputs for all its rows. Columns past the width go on in the tile's next part.
 template <typename Format>
-__device__ inline void multiply_rows(Workspace & w, const Routed & a, int rows, int columns) {
+__device__ inline void multiply_rows(Workspace & w, const Routed & a, const Codebook & book, int rows, int columns) {
     const int stripes = (columns + STRIPE - 1) / STRIPE, warp = threadIdx.x / WARP, stripe = warp % stripes, step = ROUTED_WARPS / stripes;
     if (warp >= step * stripes) return;
     const int wanted = stripe * WARP + threadIdx.x % WARP, quarter = wanted % 4, block = min(wanted / 4, columns / 256 - 1);
-    Inputs x;
+    Inputs x{};
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-        const int run = block * 16 + Format::run(quarter, i);
+        const int run = block * 16 + Format::place(quarter, i);
         const uint4 levels = reinterpret_cast<const uint4 *>(w.levels)[run];
         x.levels[i][0] = levels.x, x.levels[i][1] = levels.y, x.levels[i][2] = levels.z, x.levels[i][3] = levels.w;
         x.scales[i] = wanted < columns / 64 ? w.scales[run / 2] : 0;
+#pragma unroll
+        for (int four = 0; four < 4; four++) x.sums[i] = __dp4a(0x01010101, x.levels[i][four], x.sums[i]);
     }
     const int blocks = a.width / 256, first = block / blocks * a.tile_rows * blocks + block % blocks;
-    const Codebook & book = Format::GRID ? w.codebook : a.codebook;
 #pragma unroll 1
     for (int row = warp / stripes; row < rows; row += step) {
-        const float sum = lane_sum(Format::product({w.tile, (first + row * blocks) * Format::BYTES, quarter}, x, book));
+        const float sum = lane_sum(quarter_product<Format>({w.tile, (first + row * blocks) * Format::BYTES, quarter}, x, book));
         if (threadIdx.x % WARP == 0) w.sums[stripe][row] = sum;
     }
 }
 
 template <typename Format>
-__device__ inline void multiply(Workspace & w, const Routed & a, int rows, int columns) {
+__device__ inline void multiply(Workspace & w, const Routed & a, const Codebook & book, int rows, int columns) {
     finish_copies();
-    multiply_rows<Format>(w, a, rows, columns);
+    multiply_rows<Format>(w, a, book, rows, columns);
     __syncthreads();
 }
 
@@ -89,11 +109,11 @@ template <typename Format>
 __device__ inline void first_half(const Routed & a) {
     __shared__ Workspace w;
     const int token = blockIdx.x / a.used, part = threadIdx.x / (ROUTED_THREADS / 2);
-    fetch_codebook<Format>(w, a);
+    const Codebook & book = fetch_codebook<Format>(w.codebook, a.codebook);
     wait_for_inputs();
-    fetch_part<ROUTED_THREADS / 2>(w, a, part, part ? a.weights.data : a.gates, a.chosen[token * a.chosen_stride + blockIdx.x % a.used]);
+    fetch_part<ROUTED_THREADS / 2>(w, a, part, part ? a.weights.data : a.gates, a.chosen[blockIdx.x]);
     round_inputs(w, a.input + token * a.width, a.width, nullptr, a.width);
-    multiply<Format>(w, a, 2 * a.tile_rows, a.width);
+    multiply<Format>(w, a, book, 2 * a.tile_rows, a.width);
     if (const int row = threadIdx.x; row < a.tile_rows) {
         a.output[blockIdx.x * a.rows + blockIdx.y * a.tile_rows + row] = silu(row_sum(w, row, a.width)) * row_sum(w, a.tile_rows + row, a.width);
     }
@@ -105,12 +125,12 @@ __device__ inline void second_half(const Routed & a) {
     __shared__ Workspace w;
     const int token = blockIdx.x, columns = a.used * a.width;
     for (int part = threadIdx.x / WARP; part < a.used; part += ROUTED_WARPS) {
-        fetch_part<WARP>(w, a, part, a.weights.data, __ldcg(a.chosen + token * a.chosen_stride + part));
+        fetch_part<WARP>(w, a, part, a.weights.data, __ldcg(a.chosen + token * a.used + part));
     }
-    fetch_codebook<Format>(w, a);
+    const Codebook & book = fetch_codebook<Format>(w.codebook, a.codebook);
     wait_for_inputs();
     round_inputs(w, a.input + token * columns, columns, a.shares + token * a.used, a.width);
-    multiply<Format>(w, a, a.tile_rows, columns);
+    multiply<Format>(w, a, book, a.tile_rows, columns);
     if (const int row = threadIdx.x; row < a.tile_rows) a.output[token * a.rows + blockIdx.y * a.tile_rows + row] = row_sum(w, row, columns);
 }
 

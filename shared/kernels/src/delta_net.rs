@@ -1,12 +1,13 @@
-//! A gated delta net between its projections, in three launches.
+//! A gated delta net between its projections, in three launches, or four for a prompt.
 
 use sublet_ggml::{Node, Stored, Tensor, Type};
 
-use crate::arguments::{self, Convolution, DeltaRule, GatedNorm, State};
+use crate::arguments::{self, ChunkKeys, ChunkMix, ChunkStage, ChunkedRule, Convolution, DeltaRule, GatedNorm, State};
 use crate::module::{DELTA_NET, Launch, at, expect};
 
 const HEAD: usize = arguments::HEAD as usize;
 const TAPS: usize = arguments::TAPS as usize;
+const CHUNK_TOKENS: usize = arguments::CHUNK_TOKENS as usize;
 const CONVOLUTION_TOKENS: usize = arguments::CONVOLUTION_TOKENS as usize;
 
 /// The kernels for one layer's states.
@@ -96,17 +97,32 @@ impl<'a> DeltaNet<'a> {
                     DELTA_NET.launch(stream, Launch::new(c"delta_convolution", grid, 32 * CONVOLUTION_TOKENS), argument)
                 });
             let sources = [from, to, alpha, beta, convolved, alpha_bias, rate];
-            let recalled = graph.kernel(Type::F32, &[heads * HEAD, rows], &sources, move |node, stream| {
-                let [alpha, beta, mixed, alpha_bias, rate] =
-                    [2, 3, 4, 5, 6].map(|index| at::<f32>(node.source(index)).cast_const());
-                let grid = [HEAD / arguments::STATE_COLUMNS as usize, heads, sequences];
-                let ([heads, key_heads, tokens], output) =
-                    ([heads, key_heads, tokens].map(|size| size as i32), at(node));
-                let state = state(node, window);
-                let argument =
-                    DeltaRule { state, mixed, alpha, beta, alpha_bias, rate, output, heads, key_heads, tokens };
-                DELTA_NET.launch(stream, Launch::new(c"delta_rule", grid, HEAD), argument)
-            });
+            // The chunks' records lie behind the output.
+            let (outputs, is_chunked) =
+                (rows * heads * HEAD, sequences == 1 && snapshots == 1 && tokens > CHUNK_TOKENS);
+            let chunks = usize::from(is_chunked) * tokens.div_ceil(CHUNK_TOKENS);
+            let records = chunks * (key_heads * size_of::<ChunkKeys>() + heads * size_of::<ChunkMix>());
+            let recalled =
+                graph.kernel(Type::F32, &[outputs + records / size_of::<f32>()], &sources, move |node, stream| {
+                    let [alpha, beta, mixed, alpha_bias, rate] =
+                        [2, 3, 4, 5, 6].map(|index| at::<f32>(node.source(index)).cast_const());
+                    let rule = {
+                        let [heads, key_heads, tokens] = [heads, key_heads, tokens].map(|size| size as i32);
+                        let (state, output) = (state(node, window), at(node));
+                        DeltaRule { state, mixed, alpha, beta, alpha_bias, rate, output, heads, key_heads, tokens }
+                    };
+                    if !is_chunked {
+                        let grid = [HEAD / arguments::STATE_COLUMNS as usize, heads, sequences];
+                        return DELTA_NET.launch(stream, Launch::new(c"delta_rule", grid, HEAD), rule);
+                    }
+                    let keys = rule.output.wrapping_add(outputs).cast::<ChunkKeys>();
+                    let argument = ChunkedRule { rule, keys, mixes: keys.wrapping_add(chunks * key_heads).cast() };
+                    let threads = arguments::CHUNK_THREADS as usize;
+                    DELTA_NET.launch(stream, Launch::new(c"delta_solve", [chunks, key_heads, 1], threads), argument)?;
+                    let launch =
+                        Launch::new(c"delta_chunks", [HEAD / arguments::CHUNK_COLUMNS as usize, heads, 1], threads);
+                    DELTA_NET.launch(stream, Launch { shared_bytes: size_of::<[ChunkStage; 2]>(), ..launch }, argument)
+                });
             graph.kernel(Type::F32, &[heads * HEAD, rows], &[gate, recalled, norm], move |node, stream| {
                 let [gate, input, weights] = [0, 1, 2].map(|index| at::<f32>(node.source(index)).cast_const());
                 let argument = GatedNorm {

@@ -1,11 +1,12 @@
 //! The formats that `formats.cu` describes, and their codebooks. ggml exports none, so they are read from blocks that hold
 //! each code, with a scale of one.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use sublet_ggml::Type;
 
 use crate::arguments::Codebook;
+use crate::module::Module;
 
 /// The kernels take so many weights of a row at a time.
 pub(crate) const BLOCK: usize = 256;
@@ -33,6 +34,11 @@ const FOUR: [u8; 2] = [0, 0x44];
 const EIGHT: [u8; 2] = [0, 0x48];
 /// The byte of a block that has its first code's high bits, in IQ2_S and IQ3_S.
 const HIGH_BITS: usize = 66;
+
+/// The kernels of `source` for one format.
+pub(crate) fn module(source: &'static str, kind: Type) -> Arc<Module> {
+    Module::variant(source, vec![format!("FORMAT={}", kind.to_string().to_uppercase())])
+}
 
 /// None for a format that has no kernel.
 pub(crate) fn codebook(kind: Type) -> Option<&'static Codebook> {

@@ -4,17 +4,19 @@
 //! graph. Nothing is compiled before the first launch, so a card or a driver that cannot run them fails there. The
 //! self-check meets that failure first, and notes it in the [`Forms`].
 
+mod ahead;
 mod delta_net;
+mod experts;
 mod formats;
 mod forms;
 mod indexer;
+mod matmul;
 mod module;
 mod nvrtc;
 mod paged_attention;
 mod paged_plan;
 mod products;
 mod random;
-mod routed;
 mod shortlist;
 mod streams;
 mod tower;
@@ -24,15 +26,16 @@ mod arguments {
     include!(concat!(env!("OUT_DIR"), "/arguments.rs"));
 }
 
+pub use ahead::compile_ahead;
 pub use delta_net::{DeltaNet, DeltaStep};
+pub use experts::{ExpertRows, RoutedExperts};
 pub use forms::{Form, Forms, run_trial};
 pub use indexer::{IndexShape, IndexStep, Indexer};
-pub use module::compile_ahead;
+pub use matmul::{Matmul, Rounded};
 pub use paged_attention::{AttentionStep, PagedAttention};
 pub use paged_plan::AttentionShape;
-pub use products::{SharedExpert, SmallMatmul};
+pub use products::SmallMatmul;
 pub use random::Random;
-pub use routed::{ExpertRows, RoutedExperts};
 pub use shortlist::rank_blocks;
 pub use streams::StreamMix;
 pub use tower::{check_towers, serve_towers};

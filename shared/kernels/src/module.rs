@@ -6,9 +6,9 @@ use std::ptr::null_mut;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
 
 use cudarc::driver::sys::{self as cuda, CUdevice_attribute as Attribute};
-use sublet_ggml::{Backend, Error, Node, Result, Stream, Tensor, Type, check_cuda};
+use sublet_ggml::{Error, Node, Result, Stream, Tensor, Type, check_cuda};
 
-use crate::{forms, nvrtc};
+use crate::nvrtc;
 
 /// The kernels use `cp.async`, which came with Ampere, and overlap their launches where Hopper allows it.
 const AMPERE: usize = 80;
@@ -22,22 +22,21 @@ macro_rules! source {
 pub(crate) use source;
 
 pub(crate) static DELTA_NET: Module =
-    Module::new(source!("arguments.h", "instructions.cu", "prelude.cu", "delta_net.cu"));
-pub(crate) static PRODUCTS: Module =
-    Module::new(source!("arguments.h", "instructions.cu", "prelude.cu", "products.cu", "streams.cu", "shortlist.cu"));
+    Module::new(source!("arguments.h", "instructions.cu", "prelude.cu", "delta_net.cu", "delta_chunks.cu"));
+pub(crate) static PRODUCTS: Module = Module::new(source!(
+    "arguments.h",
+    "instructions.cu",
+    "prelude.cu",
+    "products.cu",
+    "rounding.cu",
+    "routing.cu",
+    "streams.cu",
+    "shortlist.cu"
+));
 pub(crate) static INDEXER: Module =
     Module::new(source!("arguments.h", "instructions.cu", "prelude.cu", "rope.cu", "indexer.cu"));
 pub(crate) static TOWER: Module =
     Module::new(source!("arguments.h", "instructions.cu", "prelude.cu", "attention.cu", "elements.cu"));
-
-/// Starts to compile kernels on other threads. The self-check meanwhile compiles attention's and the experts', which follow the model.
-pub fn compile_ahead(backend: Backend) {
-    if forms::why_all_plain(backend).is_none() {
-        for module in [&DELTA_NET, &PRODUCTS, &INDEXER, &TOWER] {
-            std::thread::spawn(|| module.code().is_ok());
-        }
-    }
-}
 
 /// What launches depend on.
 #[derive(Clone, Copy, Debug)]

@@ -10,7 +10,6 @@ use crate::module::{Card, Launch, Module, source};
 
 static DENSE: &str = source!(
     "instructions.cu",
-    "paged_instructions.cu",
     "rope.cu",
     "paged_cells.cu",
     "paged_dense.cu",
@@ -23,7 +22,6 @@ static DENSE: &str = source!(
 );
 static SPARSE: &str = source!(
     "instructions.cu",
-    "paged_instructions.cu",
     "rope.cu",
     "paged_cells.cu",
     "paged_sparse.cu",

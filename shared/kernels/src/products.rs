@@ -2,13 +2,12 @@
 
 use sublet_ggml::{Stored, Tensor, Type};
 
-use crate::arguments::{self, EXPERT_TAIL, Matrix, PRODUCT_ROWS, PRODUCT_THREADS, PRODUCT_TOKENS};
+use crate::arguments::{self, Matrix, PRODUCT_ROWS, PRODUCT_THREADS, PRODUCT_TOKENS};
 use crate::module::{Launch, PRODUCTS, at, expect};
 
 // Beyond these, ggml's kernels have enough work to hide their launches.
 pub(crate) const MOST_TOKENS: usize = 24;
 const MOST_ROWS: usize = 512;
-const MOST_EXPERT_WEIGHTS: usize = 1 << 22;
 
 const ROWS: usize = PRODUCT_ROWS as usize;
 
@@ -58,63 +57,6 @@ impl<'a> SmallMatmul<'a> {
                 let argument =
                     arguments::SmallProduct { weights, input, output, width: width_, rows: rows_, tokens: tokens_ };
                 PRODUCTS.launch(stream, launch(c"small_product", rows / ROWS, width, tokens), argument)
-            })
-        })
-    }
-}
-
-/// `routed + down(swiglu(gate(x), up(x))) * sigmoid(weigher(x)) + residual`, in two launches.
-pub struct SharedExpert<'a>([&'a Stored; 4]);
-
-impl<'a> SharedExpert<'a> {
-    /// None if the kernels cannot read the matrices.
-    pub fn new(gate: &'a Stored, up: &'a Stored, down: &'a Stored, weigher: &'a Stored) -> Option<Self> {
-        let (all, [width, rows, ..]) = ([gate, up, down, weigher], gate.shape());
-        let shaped =
-            up.shape() == gate.shape() && down.shape()[..2] == [rows, width] && weigher.shape()[..2] == [width, 1];
-        (shaped && all.into_iter().all(is_readable) && width * rows <= MOST_EXPERT_WEIGHTS).then_some(Self(all))
-    }
-
-    /// For tensors of `[width, tokens]`. None if there are too many tokens.
-    pub fn apply<'g>(&self, input: Tensor<'g>, routed: Tensor<'g>, residual: Option<Tensor<'g>>) -> Option<Tensor<'g>> {
-        let ([width, inner, ..], tokens) =
-            (self.0[0].shape(), Some(input.shape()[1]).filter(|&tokens| tokens <= MOST_TOKENS)?);
-        [input, routed].into_iter().chain(residual).for_each(|tensor| expect(tensor, Type::F32, width * tokens));
-        let [gate, up, down, weigher] = self.0.map(|weights| matrix(weights, input));
-        let (graph, [outer, middle, count]) = (input.graph(), [width, inner, tokens].map(|size| size as i32));
-        // SAFETY: the sizes are those of the tensors.
-        Some(unsafe {
-            let activations =
-                graph.kernel(Type::F32, &[inner + EXPERT_TAIL as usize, tokens], &[input], move |node, stream| {
-                    let (input, output) = (at(node.source(0)), at(node));
-                    let argument = arguments::ExpertUp {
-                        gate,
-                        up,
-                        weigher,
-                        input,
-                        output,
-                        width: outer,
-                        rows: middle,
-                        tokens: count,
-                    };
-                    PRODUCTS.launch(stream, launch(c"expert_up", inner / 2 + 1, width, tokens), argument)
-                });
-            let (sources, adds) =
-                (Vec::from_iter([activations, routed].into_iter().chain(residual)), residual.is_some());
-            graph.kernel(Type::F32, &[width, tokens], &sources, move |node, stream| {
-                let [input, routed] = [0, 1].map(|index| at::<f32>(node.source(index)).cast_const());
-                let residual = if adds { at::<f32>(node.source(2)).cast_const() } else { std::ptr::null() };
-                let argument = arguments::ExpertDown {
-                    down,
-                    input,
-                    routed,
-                    residual,
-                    output: at(node),
-                    width: middle,
-                    rows: outer,
-                    tokens: count,
-                };
-                PRODUCTS.launch(stream, launch(c"expert_down", width / ROWS, inner, tokens), argument)
             })
         })
     }

@@ -42,16 +42,16 @@ fn head_input<'g>(ops: &Ops<'g>, head: &Head, embeddings: Tensor<'g>, hidden_bef
 
 fn layer<'g>(ops: &Ops<'g>, layer: &Layer, residual: Tensor<'g>) -> Tensor<'g> {
     let (x, skip) = ops.enter(&layer.mixer_entry, with_ngrams(ops, layer, residual));
-    let mixed = match &layer.mixer {
-        Mixer::Attention(weights) => attention(ops, layer.index, weights, x),
-        Mixer::DeltaNet(weights) => delta_net(ops, layer.index, weights, x),
+    let residual = match &layer.mixer {
+        Mixer::Attention(weights) => ops.add_linear(&weights.output, attention(ops, layer.index, weights, x), skip),
+        Mixer::DeltaNet(weights) => ops.add_linear(&weights.output, delta_net(ops, layer.index, weights, x), skip),
     };
-    let (x, skip) = ops.enter(&layer.feed_forward_entry, skip.plus(mixed));
+    let (x, skip) = ops.enter(&layer.feed_forward_entry, residual);
     match &layer.feed_forward {
-        FeedForward::Dense(weights) => skip.plus(ops.swiglu(weights, x)),
+        FeedForward::Dense(weights) => ops.add_swiglu(weights, x, None, skip),
         FeedForward::Mixture { router, routed, shared } => {
             let routed = ops.routed_experts(routed, ops.linear(router, x), x);
-            ops.add_shared_expert(shared, x, routed, skip)
+            ops.add_swiglu(&shared.expert, x, Some((&shared.weigher, routed)), skip)
         }
     }
 }
@@ -60,32 +60,33 @@ fn layer<'g>(ops: &Ops<'g>, layer: &Layer, residual: Tensor<'g>) -> Tensor<'g> {
 fn layer_cache<'g>(ops: &Ops<'g>, layer: &Layer, residual: Tensor<'g>) {
     let (x, _) = ops.enter(&layer.mixer_entry, with_ngrams(ops, layer, residual));
     match &layer.mixer {
-        Mixer::Attention(weights) => ops.store(layer.index, new_cells(ops, weights, x)),
+        Mixer::Attention(weights) => {
+            ops.store(layer.index, new_cells(ops, weights, x, ops.linears([&weights.keys, &weights.values], x)));
+        }
         Mixer::DeltaNet(weights) => _ = delta_net(ops, layer.index, weights, x),
     }
 }
 
-fn new_cells<'w, 'g>(ops: &Ops<'g>, weights: &'w Attention, x: Tensor<'g>) -> NewCells<'w, 'g> {
-    NewCells {
-        keys: (ops.linear(&weights.keys, x), &weights.key_norm),
-        values: ops.linear(&weights.values, x),
-        index: weights.indexer.as_ref().map(|indexer| (ops.linear(&indexer.keys, x), &indexer.key_norm)),
-    }
+fn new_cells<'w, 'g>(
+    ops: &Ops<'g>,
+    weights: &'w Attention,
+    x: Tensor<'g>,
+    [keys, values]: [Tensor<'g>; 2],
+) -> NewCells<'w, 'g> {
+    let index = weights.indexer.as_ref().map(|indexer| (ops.linear(&indexer.keys, x), &indexer.key_norm));
+    NewCells { keys: (keys, &weights.key_norm), values, index }
 }
 
 fn attention<'g>(ops: &Ops<'g>, layer: usize, weights: &Attention, x: Tensor<'g>) -> Tensor<'g> {
-    let queries = Queries {
-        gated: (ops.linear(&weights.queries, x), &weights.query_norm),
-        index: weights.indexer.as_ref().map(|indexer| (ops.linear(&indexer.queries, x), &indexer.query_norm)),
-    };
-    ops.linear(&weights.output, ops.gated_attention(layer, queries, new_cells(ops, weights, x)))
+    let [queries, keys, values] = ops.linears([&weights.queries, &weights.keys, &weights.values], x);
+    let index = weights.indexer.as_ref().map(|indexer| (ops.linear(&indexer.queries, x), &indexer.query_norm));
+    let queries = Queries { gated: (queries, &weights.query_norm), index };
+    ops.gated_attention(layer, queries, new_cells(ops, weights, x, [keys, values]))
 }
 
 fn delta_net<'g>(ops: &Ops<'g>, layer: usize, weights: &DeltaNet, x: Tensor<'g>) -> Tensor<'g> {
-    let [mixed, gate, alpha, beta] =
-        [&weights.mixed, &weights.gate, &weights.alpha, &weights.beta].map(|matrix| ops.linear(matrix, x));
-    let recalled = ops.gated_delta_rule(layer, &weights.rule, Projections { mixed, gate, alpha, beta });
-    ops.linear(&weights.output, recalled)
+    let [mixed, gate, alpha, beta] = ops.linears([&weights.mixed, &weights.gate, &weights.alpha, &weights.beta], x);
+    ops.gated_delta_rule(layer, &weights.rule, Projections { mixed, gate, alpha, beta })
 }
 
 /// Adds what the n-gram table has for each token, to each stream as far as that agrees with it.

@@ -6,7 +6,7 @@ use sublet_ggml::{Architecture, Backend, Error, Gguf, Loader, Loading, ModelSett
 use crate::adapters::AdapterFile;
 use crate::header::Header;
 use crate::ngrams::NgramTable;
-use crate::reader::{Read, Reader, Refusal};
+use crate::reader::{Linear, Read, Reader, Refusal};
 use crate::sizes::Sizes;
 use crate::weights::{Head, Layer, Trunk};
 
@@ -94,20 +94,31 @@ impl Model {
         let took_head_file = lent.is_some();
         let head = if took_head_file { lent } else { read_head(file, settings)? };
 
-        sublet_kernels::compile_ahead(backend);
         let tensors = file.tensors().values();
-        Ok(Self {
+        let model = Self {
             backend,
             sizes,
             trunk,
             head,
             ngrams,
             adapters: adapters.len(),
-            on_device: loader.finish(loading)?,
+            on_device: Bytes(0),
             took_head_file,
             parameters: tensors.clone().map(|source| source.shape.iter().product::<usize>() as u64).sum(),
             size: Bytes::of(tensors.map(Source::bytes).sum()),
-        })
+        };
+        sublet_kernels::compile_ahead(backend, model.matrices().into_iter().map(|matrix| &matrix.weights));
+        Ok(Self { on_device: loader.finish(loading)?, ..model })
+    }
+
+    /// Every matrix and stack of experts that is multiplied.
+    pub(crate) fn matrices(&self) -> Vec<&Linear> {
+        let mut matrices: Vec<_> = self.layers(true).flat_map(Layer::matrices).collect();
+        matrices.extend(self.trunk.exit.matrices().into_iter().chain([&self.trunk.output]));
+        matrices.extend(
+            self.head.iter().flat_map(|head| head.exit.matrices().into_iter().chain([&head.join, &head.output])),
+        );
+        matrices
     }
 
     /// The trunk's layers, and then the head's if it is wanted.

@@ -194,9 +194,34 @@ impl Layer {
             feed_forward: FeedForward::read(file, sizes)?,
         })
     }
+
+    pub fn matrices(&self) -> Vec<&Linear> {
+        let mut matrices = [self.mixer_entry.matrices(), self.feed_forward_entry.matrices()].concat();
+        matrices.extend(self.ngrams.iter().flat_map(|it| [&it.keys, &it.value]));
+        match &self.mixer {
+            Mixer::Attention(it) => {
+                matrices.extend([&it.queries, &it.keys, &it.values, &it.output]);
+                matrices.extend(it.indexer.iter().flat_map(|indexer| [&indexer.queries, &indexer.keys]));
+            }
+            Mixer::DeltaNet(it) => matrices.extend([&it.mixed, &it.gate, &it.alpha, &it.beta, &it.output]),
+        }
+        let swiglu = match &self.feed_forward {
+            FeedForward::Dense(swiglu) => swiglu,
+            FeedForward::Mixture { router, routed, shared } => {
+                matrices.extend(routed.matrices().into_iter().chain([router]));
+                &shared.expert
+            }
+        };
+        matrices.extend([&swiglu.gate, &swiglu.up, &swiglu.down]);
+        matrices
+    }
 }
 
 impl Entry {
+    pub fn matrices(&self) -> Vec<&Linear> {
+        if let Self::Mix(mix) = self { mix.matrices() } else { Vec::new() }
+    }
+
     /// By the name of a single stream's norm, or the start of the names of a mix.
     fn read(file: &mut Reader<'_>, sizes: &Sizes, [norm, mix]: [&str; 2], injects: bool) -> Read<Self> {
         if sizes.streams == 1 {

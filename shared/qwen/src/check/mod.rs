@@ -6,15 +6,15 @@ mod trial;
 use std::collections::BTreeMap;
 
 use sublet_ggml::{CacheTypes, Place, Result, Stored, Type};
-use sublet_kernels::{Form, Forms, IndexShape, Random, SmallMatmul};
+use sublet_kernels::{Form, Forms, IndexShape, Matmul, Random, Rounded, SmallMatmul};
 
-use self::trial::{CAPACITY, MOST_ROWS, NEAR_PAGES, PASSES, SHORT_PASSES, Trial};
+use self::trial::{CAPACITY, EXPERT_PASSES, MOST_ROWS, NEAR_PAGES, PASSES, ROUND_PASSES, SHORT_PASSES, Trial};
 use crate::Model;
 use crate::cache::{Backing, Cache, Capacity, Keeps};
 use crate::ops::{NewCells, Projections, Queries, Setting, Skip, attention, delta_net, linear, shortlist};
 use crate::reader::Linear;
 use crate::sizes::Sizes;
-use crate::weights::{DeltaRule, Entry, Experts, FeedForward, Mix, Mixer, SharedExpert, Swiglu};
+use crate::weights::{DeltaRule, Entry, Experts, FeedForward, Mix, Mixer, Swiglu};
 
 /// How many pools an indexer picks in its trials: fewer than a sequence has pages, and more than attention takes at a time.
 const PICKS: [usize; 2] = [2, 24];
@@ -24,9 +24,10 @@ const PICKS: [usize; 2] = [2, 24];
 enum Subject<'a> {
     Attention(CacheTypes, Place),
     DeltaNet(Place),
+    Norm(&'a Stored),
+    Matmul(&'a Stored),
     SmallMatmul(&'a Stored),
     Routed(&'a Experts),
-    Shared(&'a SharedExpert),
     Mix(&'a Mix),
     Shortlist,
 }
@@ -51,34 +52,30 @@ impl Model {
     }
 
     fn subjects(&self, cache: CacheTypes, head_cache: CacheTypes) -> Vec<(String, Subject<'_>)> {
-        let (mut subjects, mut matrices) = (vec![(shortlist::NAME.into(), Subject::Shortlist)], Vec::new());
+        let mut subjects = vec![(shortlist::NAME.into(), Subject::Shortlist)];
         for layer in self.layers(true) {
-            match &layer.mixer {
-                Mixer::Attention(weights) => {
+            subjects.push(match &layer.mixer {
+                Mixer::Attention(_) => {
                     let types = if layer.index < self.trunk.layers.len() { cache } else { head_cache };
-                    subjects.push((attention::name(&self.sizes, types), Subject::Attention(types, layer.place)));
-                    matrices.extend([&weights.keys, &weights.values]);
-                    matrices.extend(weights.indexer.iter().flat_map(|indexer| [&indexer.queries, &indexer.keys]));
+                    (attention::name(&self.sizes, types), Subject::Attention(types, layer.place))
                 }
-                Mixer::DeltaNet(weights) => {
-                    subjects.push((delta_net::NAME.into(), Subject::DeltaNet(layer.place)));
-                    matrices.extend([&weights.alpha, &weights.beta]);
-                }
-            }
-            if let FeedForward::Mixture { router, routed, shared } = &layer.feed_forward {
-                subjects.extend([(routed.name(), Subject::Routed(routed)), (shared.name(), Subject::Shared(shared))]);
-                matrices.push(router);
+                Mixer::DeltaNet(_) => (delta_net::NAME.into(), Subject::DeltaNet(layer.place)),
+            });
+            if let FeedForward::Mixture { routed, .. } = &layer.feed_forward {
+                subjects.push((routed.name(), Subject::Routed(routed)));
             }
         }
         let entries = self.layers(true).flat_map(|layer| [&layer.mixer_entry, &layer.feed_forward_entry]);
-        for entry in entries.chain([&self.trunk.exit]).chain(self.head.as_ref().map(|head| &head.exit)) {
-            if let Entry::Mix(mix) = entry {
-                subjects.push((mix.name(), Subject::Mix(mix)));
-                matrices.extend(mix.matrices());
-            }
-        }
-        let small = matrices.into_iter().map(|matrix| &matrix.weights).filter(|weights| SmallMatmul::is_small(weights));
-        subjects.extend(small.map(|weights| (linear::name(weights), Subject::SmallMatmul(weights))));
+        let entries = entries.chain([&self.trunk.exit]).chain(self.head.as_ref().map(|head| &head.exit));
+        subjects.extend(entries.map(|entry| match entry {
+            Entry::Norm(weights) => (linear::NORM.into(), Subject::Norm(weights)),
+            Entry::Mix(mix) => (mix.name(), Subject::Mix(mix)),
+        }));
+        let matrices = self.matrices().into_iter().map(|matrix| &matrix.weights).filter(|it| it.shape()[2] == 1);
+        subjects.extend(matrices.map(|weights| {
+            let subject = if Matmul::takes(weights) { Subject::Matmul(weights) } else { Subject::SmallMatmul(weights) };
+            (linear::name(weights), subject)
+        }));
         subjects
     }
 
@@ -103,7 +100,8 @@ impl Model {
             Subject::DeltaNet(_) => delta_net::kernel(cache.state(0), self.sizes.delta).is_some(),
             Subject::SmallMatmul(weights) => SmallMatmul::new(weights).is_some(),
             Subject::Routed(weights) => weights.kernel(self.sizes.experts_used).is_some(),
-            Subject::Shared(weights) => weights.kernel().is_some(),
+            Subject::Norm(weights) => weights.backend().is_gpu() && Rounded::takes(self.sizes.width),
+            Subject::Matmul(_) => true,
             Subject::Mix(mix) => mix.kernel().is_some(),
             Subject::Shortlist => self.trunk.output.weights.backend().is_gpu(),
         }
@@ -189,16 +187,26 @@ impl Model {
                     up: stack(&weights.up)?,
                     down: stack(&weights.down)?,
                 };
-                trial.run(&SHORT_PASSES, inputs, |ops, [logits, x]| ops.routed_experts(&routed, logits, x))
+                trial.run(&EXPERT_PASSES, inputs, |ops, [logits, x]| ops.routed_experts(&routed, logits, x))
             }
-            Subject::Shared(weights) => {
-                let (x, small) = (activations(sizes.width)?, [sizes.width, 2 * MOST_ROWS]);
+            Subject::Norm(weights) => {
+                let x = activations(sizes.width)?;
+                let entry = Entry::Norm(random.between(Type::F32, &weights.shape(), 0.5, 2.0)?);
+                trial.run(&SHORT_PASSES, [x], |ops, [x]| ops.enter(&entry, x).0)
+            }
+            Subject::Matmul(weights) => {
+                // A shared expert has every step that the kernels can take with a product.
+                const INNER: usize = 256;
+                let (width, kind) = (weights.shape()[0], weights.kind());
+                let x = activations(width)?;
                 // What is only added must not drown the expert's own part.
-                let [routed, stream] = [(); 2].map(|()| random.between(Type::F32, &small, -0.3, 0.3));
-                let [gate, up, down, weigher] = weights.matrices().map(|matrix| like(&mut random, &matrix.weights, 1));
-                let shared = SharedExpert { expert: Swiglu { gate: gate?, up: up?, down: down? }, weigher: weigher? };
-                trial.run(&SHORT_PASSES, [x, routed?, stream?], |ops, [x, routed, stream]| {
-                    ops.add_shared_expert(&shared, x, routed, Skip { residual: stream, shares: None })
+                let [routed, stream] = [(); 2].map(|()| random.between(Type::F32, &[width, 2 * MOST_ROWS], -0.3, 0.3));
+                let shapes =
+                    [(kind, [width, INNER]), (kind, [width, INNER]), (kind, [INNER, width]), (Type::F32, [width, 1])];
+                let [gate, up, down, weigher] = shapes.map(|(kind, shape)| drawn(&mut random, kind, &shape));
+                let (expert, weigher) = (Swiglu { gate: gate?, up: up?, down: down? }, weigher?);
+                trial.run(&ROUND_PASSES, [x, routed?, stream?], |ops, [x, routed, stream]| {
+                    ops.add_swiglu(&expert, x, Some((&weigher, routed)), Skip { residual: stream, shares: None })
                 })
             }
             Subject::Mix(mix) => {
@@ -229,5 +237,9 @@ impl Model {
 /// Random weights in the format of `weights`, with so many experts.
 fn like(random: &mut Random, weights: &Stored, experts: usize) -> Result<Linear> {
     let [inputs, outputs, ..] = weights.shape();
-    Ok(Linear { weights: random.weights(weights.kind(), &[inputs, outputs, experts])?, adapters: Vec::new() })
+    drawn(random, weights.kind(), &[inputs, outputs, experts])
+}
+
+fn drawn(random: &mut Random, kind: Type, shape: &[usize]) -> Result<Linear> {
+    Ok(Linear { weights: random.weights(kind, shape)?, adapters: Vec::new() })
 }

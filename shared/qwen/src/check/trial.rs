@@ -17,6 +17,9 @@ pub(super) const PASSES: [(&[usize], usize); 7] =
     [(&[0], 150), (&[1], 70), (&[0, 1], 4), (&[1], 1), (&[0], 2), (&[1, 0], 7), (&[0], 17)];
 /// Those for operations that keep nothing, and have kernels only for a few rows.
 pub(super) const SHORT_PASSES: [(&[usize], usize); 2] = [(&[0], 1), (&[0], 7)];
+/// One for each of the matmul's kernels, and of the experts'.
+pub(super) const ROUND_PASSES: [(&[usize], usize); 4] = [(&[0], 1), (&[0], 7), (&[0], 13), (&[0], 27)];
+pub(super) const EXPERT_PASSES: [(&[usize], usize); 3] = [(&[0], 1), (&[0], 7), (&[0], 150)];
 pub(super) const MOST_ROWS: usize = 150;
 const MOST_SNAPSHOTS: usize = 17;
 /// Each sequence's pages, in no order.

@@ -1,11 +1,11 @@
-//! The routed experts and the shared one.
+//! The routed experts.
 
 use sublet_ggml::Tensor;
 use sublet_kernels::{self as kernels, ExpertRows};
 
-use super::{Ops, Skip, formats};
+use super::{Ops, formats};
 use crate::reader::Linear;
-use crate::weights::{Experts, SharedExpert};
+use crate::weights::Experts;
 
 /// The least normal half. The chosen experts' probabilities never sum to less.
 const LEAST_SUM: f32 = 6.103_515_6e-5;
@@ -27,37 +27,21 @@ impl Experts {
     }
 }
 
-impl SharedExpert {
-    pub fn matrices(&self) -> [&Linear; 4] {
-        [&self.expert.gate, &self.expert.up, &self.expert.down, &self.weigher]
-    }
-
-    /// The operation's name.
-    pub fn name(&self) -> String {
-        format!("shared expert in {}", formats(&self.matrices()))
-    }
-
-    pub fn kernel(&self) -> Option<kernels::SharedExpert<'_>> {
-        let [gate, up, down, weigher] = self.matrices().map(|matrix| &matrix.weights);
-        kernels::SharedExpert::new(gate, up, down, weigher)
-    }
-}
-
 impl<'g> Ops<'g> {
     /// The sum of each token's likeliest experts, by the router's `logits`.
     ///
     /// ggml's CUDA backend has one kernel for the routing and one for the sum, for just these nodes in just this order.
     pub fn routed_experts(&self, weights: &Experts, logits: Tensor<'g>, x: Tensor<'g>) -> Tensor<'g> {
         let ([width, rows, ..], experts, used) = (x.shape(), logits.shape()[0], self.setting.sizes.experts_used);
+        if let Some(kernel) = weights.kernel(used).filter(|_| self.may_use_kernel(&weights.name(), &weights.matrices()))
+        {
+            return kernel.apply(x, logits);
+        }
         let probabilities = logits.softmax();
         let chosen = probabilities.top(used);
         let shares = probabilities.reshape(&[1, experts, rows]).rows(chosen).reshape(&[used, rows]);
         let shares = (shares / shares.sum_rows().at_least(LEAST_SUM)).reshape(&[1, used, rows]).schedule();
 
-        let kernel = weights.kernel(used).filter(|_| self.may_use_kernel(&weights.name(), &weights.matrices()));
-        if let Some(sum) = kernel.and_then(|kernel| kernel.apply(x, [logits, chosen, shares])) {
-            return sum;
-        }
         let (x, inner) = (x.reshape(&[width, 1, rows]), weights.down.weights.shape()[0]);
         let up = self.expert_linear(&weights.up, x, chosen);
         let activations = match &weights.gate {
@@ -69,23 +53,5 @@ impl<'g> Ops<'g> {
         let terms: Vec<_> =
             (0..used).map(|expert| each.view(&[width, rows], &[row_bytes], expert * expert_bytes).schedule()).collect();
         terms[1..].iter().fold(terms[0], |sum, &term| (sum + term).schedule())
-    }
-
-    /// The residual after the `routed` experts' sum and the shared expert's part have been added.
-    pub fn add_shared_expert(
-        &self,
-        weights: &SharedExpert,
-        x: Tensor<'g>,
-        routed: Tensor<'g>,
-        skip: Skip<'g>,
-    ) -> Tensor<'g> {
-        let kernel = weights.kernel().filter(|_| self.may_use_kernel(&weights.name(), &weights.matrices()));
-        // The kernel can add to a single stream by itself.
-        let single = Some(skip.residual).filter(|_| skip.shares.is_none());
-        match kernel.and_then(|kernel| kernel.apply(x, routed, single)) {
-            Some(residual) if single.is_some() => residual,
-            Some(sum) => skip.plus(sum),
-            None => skip.plus(routed + self.swiglu(&weights.expert, x) * self.linear(&weights.weigher, x).sigmoid()),
-        }
     }
 }

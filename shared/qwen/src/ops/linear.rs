@@ -1,15 +1,19 @@
 //! Matrix multiplications, with what adapters add to them.
 
 use sublet_ggml::{Stored, Tensor};
-use sublet_kernels::SmallMatmul;
+use sublet_kernels::{Matmul, Rounded, SmallMatmul};
 
-use super::Ops;
+use super::{Ops, Skip};
 use crate::reader::{Linear, Lora};
 use crate::weights::Swiglu;
 
-/// The operation's name, for a small matrix.
+/// The name of the operation that norms a block's input.
+pub(crate) const NORM: &str = "norm";
+
+/// The operation's name.
 pub(crate) fn name(weights: &Stored) -> String {
-    format!("small matmul in {}", weights.kind())
+    let is_small = SmallMatmul::is_small(weights) && !Matmul::takes(weights);
+    format!("{}matmul in {}", if is_small { "small " } else { "" }, weights.kind())
 }
 
 impl<'g> Ops<'g> {
@@ -32,21 +36,98 @@ impl<'g> Ops<'g> {
             .fold(base, |sum, (lora, scale)| sum + multiply(&lora.b, multiply(&lora.a, x)).scale(scale))
     }
 
-    pub fn linear(&self, linear: &Linear, x: Tensor<'g>) -> Tensor<'g> {
-        let multiply = |weights: &Stored, x| self.stored(weights).matmul(x);
-        let kernel =
-            SmallMatmul::new(&linear.weights).filter(|_| self.setting.forms.has_kernel(&name(&linear.weights)));
-        let base = kernel.and_then(|kernel| kernel.apply(x)).unwrap_or_else(|| multiply(&linear.weights, x));
-        self.adapted(linear, x, base, multiply)
+    fn has_matmul(&self, linear: &Linear) -> bool {
+        Matmul::takes(&linear.weights) && self.setting.forms.has_kernel(&name(&linear.weights))
     }
 
-    /// The same with the matrices of a stack that `chosen` names for each token.
+    /// The kernels' copy of `x`, which is made only once.
+    fn rounded(&self, x: Tensor<'g>) -> Option<Rounded<'g>> {
+        let known = self.rounded.borrow().iter().rfind(|(other, _)| other.is(x)).map(|&(_, rounded)| rounded);
+        known.or_else(|| Rounded::of(x).inspect(|&rounded| self.rounded.borrow_mut().push((x, rounded))))
+    }
+
+    /// The norm of a single stream, which matrices will read.
+    pub(super) fn input_norm(&self, weights: &Stored, x: Tensor<'g>) -> Tensor<'g> {
+        let has_kernel = weights.backend().is_gpu() && self.setting.forms.has_kernel(NORM);
+        let both = has_kernel.then(|| Rounded::normed(x, self.stored(weights), self.setting.sizes.epsilon)).flatten();
+        self.rounded.borrow_mut().extend(both);
+        both.map_or_else(|| self.norm(weights, x), |(normed, _)| normed)
+    }
+
+    /// Up to four matrices with one input. Those in one format share a launch.
+    pub fn linears<const N: usize>(&self, linears: [&Linear; N], x: Tensor<'g>) -> [Tensor<'g>; N] {
+        let (multiply, mut products) = (|weights: &Stored, x| self.stored(weights).matmul(x), [None; N]);
+        std::array::from_fn(|index| {
+            let weights = &linears[index].weights;
+            if products[index].is_none()
+                && self.has_matmul(linears[index])
+                && let Some(input) = self.rounded(x)
+            {
+                let is_alike =
+                    |&other: &usize| linears[other].weights.kind() == weights.kind() && self.has_matmul(linears[other]);
+                let alike: Vec<_> = (index..N).filter(is_alike).collect();
+                let kernel = Matmul::new(alike.iter().map(|&other| &linears[other].weights).collect());
+                alike
+                    .into_iter()
+                    .zip(kernel.apply(input, &[]))
+                    .for_each(|(other, product)| products[other] = Some(product));
+            }
+            let small = || {
+                SmallMatmul::new(weights)
+                    .filter(|_| !Matmul::takes(weights) && self.setting.forms.has_kernel(&name(weights)))?
+                    .apply(x)
+            };
+            let base = products[index].or_else(small).unwrap_or_else(|| multiply(weights, x));
+            self.adapted(linears[index], x, base, multiply)
+        })
+    }
+
+    pub fn linear(&self, linear: &Linear, x: Tensor<'g>) -> Tensor<'g> {
+        self.linears([linear], x)[0]
+    }
+
+    /// The products with the matrices of a stack that `chosen` names for each token.
     pub(super) fn expert_linear(&self, linear: &Linear, x: Tensor<'g>, chosen: Tensor<'g>) -> Tensor<'g> {
         let multiply = |weights: &Stored, x| self.stored(weights).expert_matmul(x, chosen);
         self.adapted(linear, x, multiply(&linear.weights, x), multiply)
     }
 
-    pub fn swiglu(&self, weights: &Swiglu, x: Tensor<'g>) -> Tensor<'g> {
-        self.linear(&weights.down, self.linear(&weights.gate, x).swiglu(self.linear(&weights.up, x)))
+    /// The residual after a matrix's product with `input`, and `other`, have been added by the kernel.
+    fn added_by_kernel(
+        &self,
+        linear: &Linear,
+        input: impl FnOnce() -> Option<Rounded<'g>>,
+        other: Option<Tensor<'g>>,
+        skip: Skip<'g>,
+    ) -> Option<Tensor<'g>> {
+        let input = (self.has_matmul(linear) && self.adapters(linear).is_empty()).then(input).flatten()?;
+        // The kernel can add to a single stream by itself.
+        let single = Some(skip.residual).filter(|_| skip.shares.is_none());
+        let sum = Matmul::new(vec![&linear.weights]).apply(input, &Vec::from_iter(other.into_iter().chain(single)))[0];
+        Some(if single.is_some() { sum } else { skip.plus(sum) })
+    }
+
+    /// The residual after a block that ends in this matrix.
+    pub fn add_linear(&self, linear: &Linear, x: Tensor<'g>, skip: Skip<'g>) -> Tensor<'g> {
+        self.added_by_kernel(linear, || self.rounded(x), None, skip)
+            .unwrap_or_else(|| skip.plus(self.linear(linear, x)))
+    }
+
+    /// The residual after a feed-forward block. A shared expert has a weigher, and comes beside the routed experts' sum.
+    pub fn add_swiglu(
+        &self,
+        weights: &Swiglu,
+        x: Tensor<'g>,
+        as_shared: Option<(&Linear, Tensor<'g>)>,
+        skip: Skip<'g>,
+    ) -> Tensor<'g> {
+        let ([gate, up], (weigher, routed)) = (self.linears([&weights.gate, &weights.up], x), as_shared.unzip());
+        let is_adapted = weigher.is_some_and(|weigher| !self.adapters(weigher).is_empty());
+        let weighing = weigher.map(|weigher| (&weigher.weights, x));
+        let input = || (!is_adapted).then(|| Rounded::gated(gate, up, weighing)).flatten();
+        self.added_by_kernel(&weights.down, input, routed, skip).unwrap_or_else(|| {
+            let output = self.linear(&weights.down, gate.swiglu(up));
+            skip.plus(as_shared.map_or(output, |(weigher, routed)| routed + output * self.linear(weigher, x).sigmoid()))
+        })
     }
 }

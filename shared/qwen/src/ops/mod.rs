@@ -1,5 +1,5 @@
 //! The operations that the model names. Each has a plain form, made of ggml's public operations, and some have a kernel.
-//! Which one runs follows from the [`Forms`] and the weights, and for small matrices from the number of rows.
+//! Which one runs follows from the [`Forms`] and the weights, and for matrices from the number of rows.
 
 pub(crate) mod attention;
 pub(crate) mod delta_net;
@@ -11,13 +11,13 @@ pub(crate) mod shortlist;
 mod streams;
 mod windows;
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 
 pub(crate) use attention::{NewCells, Queries};
 pub(crate) use delta_net::Projections;
 pub(crate) use streams::Skip;
 use sublet_ggml::{Computer, Graph, Handle, Program, Result, Stored, Tensor};
-use sublet_kernels::Forms;
+use sublet_kernels::{Forms, Rounded};
 
 use crate::cache::Cache;
 use crate::feed::{Feed, Inputs};
@@ -48,6 +48,8 @@ pub(crate) struct Ops<'g> {
     inputs: Inputs<'g>,
     index_inputs: Option<IndexInputs<'g>>,
     ngram_rows: OnceCell<Tensor<'g>>,
+    /// Tensors that have a copy for the matmul's kernels.
+    rounded: RefCell<Vec<(Tensor<'g>, Rounded<'g>)>>,
 }
 
 /// The inputs that its operations have asked for.
@@ -84,7 +86,7 @@ impl<'g> Ops<'g> {
     pub fn new(graph: &'g Graph, setting: Setting<'g>, shape: &'g Shape) -> Self {
         let (inputs, pages) = (Inputs::new(graph, shape, setting.cache.pages), setting.cache.pages);
         let index_inputs = setting.sizes.indexer.map(|sizes| IndexInputs::new(graph, shape, sizes, pages));
-        Self { graph, setting, shape, inputs, index_inputs, ngram_rows: OnceCell::new() }
+        Self { graph, setting, shape, inputs, index_inputs, ngram_rows: OnceCell::new(), rounded: RefCell::default() }
     }
 
     pub fn finish(self) -> Feeds {

@@ -54,7 +54,7 @@ impl<'g> Ops<'g> {
     /// A block's input, and the way around the block.
     pub fn enter(&self, entry: &Entry, residual: Tensor<'g>) -> (Tensor<'g>, Skip<'g>) {
         let (x, shares) = match entry {
-            Entry::Norm(weights) => (self.norm(weights, residual), None),
+            Entry::Norm(weights) => (self.input_norm(weights, residual), None),
             Entry::Mix(mix) => self.mix(mix, residual),
         };
         (x, Skip { residual, shares })
@@ -62,7 +62,7 @@ impl<'g> Ops<'g> {
 
     /// What the MTP head reads of the last residual: one stream after its norm, or several as they are.
     pub fn hidden(&self, exit: &Entry, residual: Tensor<'g>) -> Tensor<'g> {
-        if let Entry::Norm(weights) = exit { self.norm(weights, residual) } else { residual }
+        if let Entry::Norm(weights) = exit { self.input_norm(weights, residual) } else { residual }
     }
 
     /// What the output matrix reads of that.
