@@ -79,15 +79,22 @@ def test_a_program_that_goes_wrong_fails_only_its_file(server, programs, script,
 
 def test_a_program_reaches_no_other_file_or_address_and_sees_no_key(server, programs, tmp_path):
     (tmp_path / "private").write_text(KEY)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as local:
         port = listener.getsockname()[1]
+        local.bind(str(tmp_path / "local"))
+        pair = f'use Socket; socketpair(A, B, AF_UNIX, SOCK_DGRAM, 0) or die; $to = sockaddr_un("{tmp_path}/local");'
         attempts = {
             "own": "echo > own && cat own",
             "read": f"cat {tmp_path}/private",
             "write": f"echo > {tmp_path}/new",
             "tcp": f"echo > /dev/tcp/127.0.0.1/{port}",
             "udp": f"echo > /dev/udp/127.0.0.1/{port}",
+            "pair": f"perl <<< '{pair}'",
+            "sent": f"perl <<< '{pair} send(A, 1, 0, $to) or die'",
+            "connected": f"perl <<< '{pair} connect(A, $to) or die'",
+            "inherited": "for n in {3..200}; do [[ -e /proc/$$/fd/$n ]] && exit; done",
             "key": "[[ $SOME_TOKEN ]]",
         }
         script = "".join(f"({attempt}) > log 2>&1 && worked+=' {name}'\n" for name, attempt in attempts.items())
-        assert refusal_by(script + 'echo "worked:$worked." >&2; exit 1', server, programs).endswith("worked: own.")
+        script += 'echo "worked:$worked." >&2; exit 1'
+        assert refusal_by(script, server, programs).endswith("worked: own pair.")

@@ -1,4 +1,4 @@
-//! Confines a thread and the programs that it starts: they open no socket, and no file but installed software.
+//! Confines a thread and the programs that it starts: they reach no address, and open no file but installed software.
 
 use std::io;
 use std::path::Path;
@@ -41,9 +41,11 @@ fn confine_files(program: &Path, folder: &Path) -> Result<RulesetStatus, Ruleset
     Ok(restricted.ruleset)
 }
 
-/// Landlock's own rules would cover only TCP.
+/// Landlock's own rules would cover only TCP. A socket of a pair could still be aimed at another by its path.
 fn bar_sockets() -> Result<(), seccompiler::Error> {
-    let calls = [libc::SYS_socket, libc::SYS_io_uring_setup].map(|call| (call, Vec::new()));
+    use libc::{SYS_connect, SYS_io_uring_setup, SYS_sendmmsg, SYS_sendmsg, SYS_sendto, SYS_socket};
+    let calls = [SYS_socket, SYS_connect, SYS_sendto, SYS_sendmsg, SYS_sendmmsg, SYS_io_uring_setup];
+    let calls = calls.map(|call| (call, Vec::new()));
     let refuse = SeccompAction::Errno(libc::EACCES.unsigned_abs());
     let filter = SeccompFilter::new(calls.into(), SeccompAction::Allow, refuse, std::env::consts::ARCH.try_into()?)?;
     seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
