@@ -15,6 +15,7 @@ from harness import Server, differs, models, picture_part, pictures, same_result
 from harness.chat import chat_body
 from harness.programs import program
 from harness.sounds import RATE, chord, encode, hear, sound_part
+from harness.videos import video_part
 
 COLD = {"cache_prompt": False}
 SIZES = ("-c", "4096", "-np", "1", "-t", "1", "-fa", "off", "--image-min-tokens", "1", "--image-max-tokens", "64")
@@ -168,6 +169,20 @@ def test_a_recording_is_heard_as_the_samples_that_went_into_it(listener, name):
     take = np.pad(TAKE, (AAC_FRAME * (name in ("AAC", "MP4 from Safari")), 0))
     reply = listener.chat(hear(RECORDINGS[name]()), **COLD)
     assert same_result(reply, heard(take)) and differs(reply, heard(take[::-1]))
+
+
+def test_a_container_counts_for_its_frames_unless_it_has_none_or_is_sent_as_a_sound(listener):
+    def tokens(part):
+        body = {"messages": [{"role": "user", "content": [part]}]}
+        return listener.post("/v1/chat/completions/input_tokens", body).json()["input_tokens"]
+
+    def attached(file):
+        return {"type": "file", "file": {"file_data": pictures.data_url(file, "application/octet-stream")}}
+
+    voice = recorded(*OPUS, "-f", "webm")
+    both = recorded("-f", "lavfi", "-i", "color=s=64x64:r=2:d=2", *OPUS, "-c:v", "libvpx", "-f", "webm")
+    assert tokens(attached(voice)) == tokens(video_part(voice)) == tokens(sound_part(voice)) == tokens(sound_part(both))
+    assert tokens(attached(both)) == tokens(video_part(both)) != tokens(sound_part(both))
 
 
 def test_a_playlist_is_not_followed(listener, tmp_path):

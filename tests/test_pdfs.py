@@ -187,3 +187,14 @@ def test_a_pdf_is_read_once_and_a_missing_poppler_is_named(blind, folder):
     (folder / "pdfinfo").unlink()
     assert rendered(blind, history) == first and "Read once" in first
     assert "install the package poppler-utils" in refusal(blind, [sent(pdf_part(typeset("Never read")))])
+
+
+def test_a_failure_is_not_repeated_for_a_note_and_a_new_message_tries_again(blind, folder):
+    message = sent(pdf_part(typeset("Second try")))
+    (folder / "pdftotext").unlink()
+    (folder / "pdftotext").symlink_to(program("false"))
+    note = rendered(blind, [message, YES, GO_ON])
+    (folder / "pdftotext").unlink()
+    (folder / "pdftotext").symlink_to(program("pdftotext"))
+    assert "stopped its reader" in note and rendered(blind, [message, YES, GO_ON]) == note
+    assert "Second try" in rendered(blind, [message]) and "Second try" in rendered(blind, [message, YES, GO_ON])

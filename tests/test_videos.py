@@ -132,6 +132,7 @@ def trimmed():
 SPELLINGS = {
     "MP4 with sound": lambda: still(f"-f lavfi -i sine=d=3 {H264}", "a.mp4"),
     "fragmented MP4": lambda: still(f"{H264} -movflags frag_keyframe+empty_moov", "a.mp4"),
+    "MP4 with a trailer": lambda: still(H264, "a.mp4") + b"what a phone's gallery adds",
     "WebM without a length": lambda: still("-c:v libvpx-vp9 -crf 10 -pix_fmt yuv420p -live 1", "a.webm"),
     "MKV that starts late": lambda: still(f"{H264} -output_ts_offset 100", "a.mkv"),
     "10 bits": lambda: still(f"{H264}10", "a.mkv"),
@@ -186,7 +187,9 @@ def test_every_kind_of_part_the_sdk_and_grpc_send_the_same_video(miniature, fold
         {"type": "input_video", "input_video": {"data": base64.b64encode(file).decode()}},
         {"type": "input_video", "input_video": {"url": "file://a.mkv"}},
         {"type": "video_url", "video_url": url},
-        {"type": "file", "file": {"file_data": url}},
+        {"type": "file", "file": {"file_data": base64.b64encode(file).decode()}},
+        {"type": "file", "file": {"file_url": "file://a.mkv"}},
+        {"type": "image_url", "image_url": {"url": url}},
     ]
     client = openai.OpenAI(base_url=f"{miniature.url}/v1", api_key="none")
     for part in parts:
@@ -273,20 +276,34 @@ def blanked(file):
         (lambda: b"", "the video is empty"),
         (lambda: b"<html>not found</html>", "no known format; send MP4"),
         (lambda: b"#EXTM3U\n#EXTINF:1,\na.mkv\n", "no known format"),
-        (lambda: mp4()[:100_000], "moov atom not found"),
+        (lambda: (file := mp4())[: file.rindex(b"moov") - 4], "moov atom not found"),
+        (lambda: mp4()[:100_000], "it is cut short"),
+        (lambda: mp4("-g 2 -movflags frag_keyframe+empty_moov+skip_trailer")[:-10], "it is cut short"),
         (lambda: mp4("-movflags faststart")[:100_000], "it is cut short"),
         (lambda: film(frames_of(40))[:-3000], "it is cut short"),
         (lambda: blanked(mp4("-movflags faststart")), "it is damaged"),
-        (lambda: ffmpeg("-f lavfi -i sine=d=1", "a.m4a"), "it has no frames"),
+        (lambda: ffmpeg("-f lavfi -i sine=d=1", "a.m4a"), "counts as a sound, and .* no audio encoder"),
         (lambda: still(H264, "a.mkv").replace(b"V_MPEG4/ISO/AVC", b"V_MPEG9/ISO/AVC"), "does not know its codec"),
     ],
-    ids=["empty", "HTML", "playlist", "no index", "cut MP4", "cut MKV", "damaged", "only sound", "unknown codec"],
+    ids=["empty", "HTML", "playlist", "no index", "cut", "fragment", "indexed", "MKV", "damaged", "sound", "codec"],
 )
 def test_one_that_cannot_be_read_is_refused_in_the_newest_message_and_a_note_elsewhere(miniature, file, cause):
     messages = watch(file())
     assert re.search(cause, refusal(miniature, messages))
     assert re.search(rf"\[An attachment is left out here: .*{cause}", rendered(miniature, [*messages, YES, GO_ON]))
     assert miniature.chat(watch(still(LOSSLESS, "a.mkv")), **PLAINLY).text
+
+
+def test_a_failure_is_not_repeated_for_a_note_and_a_new_message_tries_again(miniature, folder):
+    messages = watch(film(frames_of(4, first=200)))
+    (folder / "ffmpeg").unlink()
+    (folder / "ffmpeg").symlink_to(program("false"))
+    note = rendered(miniature, [*messages, YES, GO_ON])
+    (folder / "ffmpeg").unlink()
+    (folder / "ffmpeg").symlink_to(program("ffmpeg"))
+    assert "stopped its reader" in note and rendered(miniature, [*messages, YES, GO_ON]) == note
+    assert miniature.chat(messages, **PLAINLY).text
+    assert "left out" not in rendered(miniature, [*messages, YES, GO_ON])
 
 
 def test_a_file_past_the_limit_is_refused_unread(miniature, folder):

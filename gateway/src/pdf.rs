@@ -28,9 +28,11 @@ pub struct Page {
     pub picture: Option<Bytes>,
 }
 
+type Reading = Result<Arc<[Page]>, Error>;
+
 /// Reads each PDF once.
 pub struct Pdfs {
-    known: Cache<Arc<[Page]>>,
+    known: Arc<Cache<Reading>>,
     turns: Arc<Semaphore>,
 }
 
@@ -42,27 +44,39 @@ impl Page {
 
 impl Pdfs {
     pub fn new() -> Self {
-        Self { known: Cache::new(CACHE), turns: Arc::new(Semaphore::new(FILES_AT_ONCE)) }
+        Self { known: Arc::new(Cache::new(CACHE)), turns: Arc::new(Semaphore::new(FILES_AT_ONCE)) }
     }
 
-    pub async fn pages(&self, file: Bytes, with_pictures: bool) -> Result<Arc<[Page]>, Error> {
+    /// A failure can take minutes, so it is not repeated for a file that a note may stand for.
+    pub async fn pages(&self, file: Bytes, with_pictures: bool, may_omit: bool) -> Reading {
         let span = info_span!("pdf.read", bytes = file.len() as i64, cached = field::Empty);
         let hashed = file.clone();
         let hash = move || blake3::Hasher::new().update(&[with_pictures.into()]).update(&hashed).finalize();
         let id = MediaId(off_thread(hash).await?.into());
-        let known = self.known.get(id);
+        let recall = || self.known.get(id).filter(|known| may_omit || known.is_ok());
+        let known = recall();
         span.record("cached", known.is_some());
-        if let Some(pages) = known {
-            return Ok(pages);
+        if let Some(reading) = known {
+            return reading;
         }
         let turn = Arc::clone(&self.turns).acquire_owned().await;
-        if let Some(pages) = self.known.get(id) {
-            return Ok(pages);
+        if let Some(reading) = recall() {
+            return reading;
         }
-        // The turn goes with the work, which runs on when its caller leaves.
-        let pages = off_thread(move || (read(&file, with_pictures), turn).0).instrument(span).await??;
-        self.known.insert(id, Arc::clone(&pages), sublet_domain::Bytes::of(pages.iter().map(Page::size).sum()));
-        Ok(pages)
+        let known = Arc::clone(&self.known);
+        // The work runs on when its caller leaves, so it holds the turn and keeps its own result.
+        let work = move || {
+            let _turn = turn;
+            let reading = read(&file, page_count(&file)?, with_pictures);
+            let size = match &reading {
+                Ok(pages) => pages.iter().map(Page::size).sum(),
+                Err(Error::Invalid(cause)) => cause.len(),
+                Err(_) => return reading,
+            };
+            known.insert(id, reading.clone(), sublet_domain::Bytes::of(size));
+            reading
+        };
+        off_thread(work).instrument(span).await?
     }
 }
 
@@ -70,11 +84,7 @@ async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static
     tokio::task::spawn_blocking(work).await.map_err(|_| Error::Internal("reading the PDF failed".into()))
 }
 
-fn read(file: &[u8], with_pictures: bool) -> Result<Arc<[Page]>, Error> {
-    if is_cut_short(file) {
-        return Err(unreadable("it is cut short"));
-    }
-    let count = page_count(file)?;
+fn read(file: &[u8], count: usize, with_pictures: bool) -> Reading {
     // Beside a picture, columns are best in the order of reading. Without one, only the layout keeps a table's rows.
     let layout = if with_pictures { &[][..] } else { &["-layout"] };
     let text = poppler("pdftotext", &[layout, &["-enc", "UTF-8", "-", "-"]].concat(), file)?;
@@ -94,6 +104,9 @@ fn is_cut_short(file: &[u8]) -> bool {
 }
 
 fn page_count(file: &[u8]) -> Result<usize, Error> {
+    if is_cut_short(file) {
+        return Err(unreadable("it is cut short"));
+    }
     let facts = poppler("pdfinfo", &["-"], file).map_err(|error| match error {
         Error::Invalid(cause) if cause.contains("Incorrect password") => unreadable("it needs a password"),
         other => other,

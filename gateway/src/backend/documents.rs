@@ -11,9 +11,9 @@ use crate::{limits, memory};
 
 impl Backend {
     /// Below `heading`, each page's number, its picture if the model has vision, and its text.
-    pub(super) async fn show_pdf(&self, file: Bytes, heading: &str) -> Result<Vec<Piece>, Error> {
+    pub(super) async fn show_pdf(&self, file: Bytes, heading: &str, may_omit: bool) -> Result<Vec<Piece>, Error> {
         let sees = self.encoder.is_some() && self.model().await?.vision;
-        let pages = self.pdfs.pages(file, sees).await?;
+        let pages = self.pdfs.pages(file, sees, may_omit).await?;
         memory::charge(pages.iter().map(|page| page.size()).sum())?;
         let files = Vec::from_iter(pages.iter().filter_map(|page| page.picture.clone()));
         let pictures =

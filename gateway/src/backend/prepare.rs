@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use sublet_domain::{Error, Input, Media, Options, Request, TokenCount, VideoSampling};
+use sublet_domain::{Error, Input, Media, Options, Request, TokenCount, VideoSampling, is_container};
 use sublet_proto::v1::encoder_client::EncoderClient;
 use sublet_proto::{from_status, v1};
 use sublet_telemetry::traced;
@@ -94,13 +94,18 @@ impl Backend {
         let sound = *kind == Kind::Sound;
         match text {
             None if sound || !is_pdf(&file) => {
-                let video = if *kind == Kind::Video { Some(self.sampling(place.options).await?.into()) } else { None };
+                let for_frames = match kind {
+                    Kind::Video => true,
+                    Kind::Visual | Kind::Document { .. } => is_container(&file) && self.model().await?.vision,
+                    Kind::Unstated | Kind::Sound => false,
+                };
+                let video = if for_frames { Some(self.sampling(place.options).await?.into()) } else { None };
                 // Damage that showed only while the prompt is read would be too late for a note.
                 self.show_medium(v1::PrepareRequest { data: file, video, whole: place.may_omit, sound }).await
             }
             // In a raw prompt, its text could spell control tokens.
             _ if !place.in_chat => Err(Error::Invalid("a document can be sent only in a chat's message".into())),
-            None => self.show_pdf(file, heading.unwrap_or_default()).await,
+            None => self.show_pdf(file, heading.unwrap_or_default(), place.may_omit).await,
             Some(text) => Ok(vec![Piece::Text(text)]),
         }
     }

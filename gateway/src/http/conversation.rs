@@ -52,7 +52,7 @@ impl Conversation {
 
     /// Takes the picture at `url`, which `part` holds.
     pub fn picture(&mut self, url: &str, part: &Field) -> Part {
-        self.medium(Source::from_url(url), Kind::Unstated, part)
+        self.medium(Source::from_url(url), Kind::Visual, part)
     }
 
     /// Takes OpenAI's `input_audio` part. Its file travels as a picture's does, and its bytes decide its format.
@@ -61,7 +61,7 @@ impl Conversation {
             Some(_) => part.at("input_audio")?.first_of(&["data", "url"])?,
             None => part.at("audio_url")?,
         };
-        self.linked(&url, part)
+        self.linked_as(Kind::Unstated, &url, part)
     }
 
     /// Takes llama-server's `input_video` part, or vLLM's `video_url`.
@@ -71,12 +71,16 @@ impl Conversation {
         Ok(self.medium(Source::from_url(url.read()?), Kind::Video, part))
     }
 
-    /// Takes the picture or sound at `url`, for which `part` may have a file's id instead.
+    /// Takes the picture at `url`, for which `part` may have a file's id instead.
     pub fn linked(&mut self, url: &Field, part: &Field) -> Result<Part, Error> {
+        self.linked_as(Kind::Visual, url, part)
+    }
+
+    fn linked_as(&mut self, kind: Kind, url: &Field, part: &Field) -> Result<Part, Error> {
         if url.is_missing() && !part.at("file_id")?.is_missing() {
             return Ok(self.stored_file(part));
         }
-        Ok(self.picture(url.read()?, part))
+        Ok(self.medium(Source::from_url(url.read()?), kind, part))
     }
 
     /// Takes OpenAI's description of a file, which `part` holds.
@@ -102,8 +106,7 @@ impl Conversation {
                 None => {}
             }
         }
-        let is_video = Kind::labelled_in(url) == Kind::Video;
-        self.medium(source, if is_video { Kind::Video } else { Kind::Document { heading } }, part)
+        self.medium(source, Kind::Document { heading }, part)
     }
 
     pub fn stored_file(&mut self, part: &Field) -> Part {

@@ -64,10 +64,8 @@ fn from_content(content: &Field) -> Result<(Vec<RawPart>, Vec<Picture>), Error> 
 fn with_pictures(prompt: &Field) -> Result<(Vec<RawPart>, Vec<Picture>), Error> {
     let text: &str = prompt.get("prompt_string")?;
     let data = prompt.at("multimodal_data")?;
-    let picture = |item: Field| {
-        let url = item.read()?;
-        Ok(Picture { source: Source::from_url(url), origin: item.path, kind: Kind::labelled_in(url) })
-    };
+    let picture =
+        |item: Field| Ok(Picture { source: Source::from_url(item.read()?), origin: item.path, kind: Kind::Visual });
     let media: Vec<_> = data.items()?.map(picture).collect::<Result<_, Error>>()?;
     let markers = text.matches(MEDIA_MARKER).count();
     if markers != media.len() {

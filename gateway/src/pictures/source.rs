@@ -17,13 +17,15 @@ pub struct Picture {
 /// What a request sends a file as. Within that, the file's bytes decide.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kind {
-    /// A picture, a sound or a PDF.
+    /// A picture, a sound or a PDF. A video counts for its sound.
     Unstated,
-    /// One of those, but an MP4 or a WebM file counts for its frames and not for its sound, and so does a GIF.
+    /// One of those, but a video counts for its frames if the model has vision.
+    Visual,
+    /// One of those, but a video always counts for its frames, and a GIF is a video.
     Video,
     /// A sound, and nothing else.
     Sound,
-    /// A picture, a sound, a PDF or a text. The lines of the heading name it to the model.
+    /// As `Visual`, or a text. The lines of the heading name it to the model.
     Document { heading: String },
 }
 
@@ -36,13 +38,6 @@ pub enum Source {
     Web(String),
     /// Nothing that a model could be shown, for this reason.
     Unshowable(String),
-}
-
-impl Kind {
-    /// For a place that takes any medium. Only a data URL's label tells a video from a sound in the same container.
-    pub fn labelled_in(url: &str) -> Self {
-        if url.starts_with("data:video/") { Self::Video } else { Self::Unstated }
-    }
 }
 
 impl Source {

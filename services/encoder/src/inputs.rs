@@ -113,7 +113,7 @@ impl Inputs {
         let hearing = self.sound_piece.zip(self.preprocessor.sample_rate());
         match (sound::format_of(&file), self.picture_piece, hearing) {
             (Some(_), _, None) => {
-                refuse("this model's mmproj has no audio encoder; if the file is a video, send it as one".into())
+                refuse("the file counts as a sound, and this model's mmproj has no audio encoder".into())
             }
             (Some(format), _, Some((piece, rate))) => {
                 let samples = sound::decode(file, format, rate, self.limits.sound)?;

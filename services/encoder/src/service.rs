@@ -47,7 +47,10 @@ impl Parts {
         if let Some(sampling) = video
             && is_video(&data)?
         {
-            return self.videos.clips(data, sampling.into(), whole).await;
+            let clips = self.videos.clips(data.clone(), sampling.into(), whole).await?;
+            if !clips.is_empty() {
+                return Ok(clips);
+            }
         }
         let id = id_of(&data);
         let known = self.inputs.known_layout(id);

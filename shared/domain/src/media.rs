@@ -64,6 +64,12 @@ pub struct VideoSampling {
     pub timestamp_interval: Duration,
 }
 
+/// Whether a file begins as a container that may hold video does. A sound or a HEIF picture may also begin so.
+pub fn is_container(file: &[u8]) -> bool {
+    matches!(file, [0x1a, 0x45, 0xdf, 0xa3, ..])
+        || matches!(file.get(4..8), Some(b"ftyp" | b"moov" | b"mdat" | b"wide" | b"free"))
+}
+
 /// A stretch of a medium's layout.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Segment {

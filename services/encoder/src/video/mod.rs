@@ -8,7 +8,7 @@ mod track;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use sublet_domain::{Bytes, Clip, Error, Media, MediaId, Segment, TokenCount, VideoSampling};
+use sublet_domain::{Bytes, Clip, Error, Media, MediaId, Segment, TokenCount, VideoSampling, is_container};
 use sublet_llama::{PictureSize, Prepared, Preprocessor};
 use sublet_readers::Cache;
 use tokio::sync::{Semaphore, watch};
@@ -29,8 +29,8 @@ pub(crate) struct Videos {
     /// None if the mmproj has no vision encoder.
     largest_piece: Option<TokenCount>,
     max_pixels: u64,
-    /// Each clip's, of the videos that have been decoded to their end.
-    layouts: Cache<Vec<Vec<Segment>>>,
+    /// Each clip's, or the cause of the failure, for the videos whose decoding has ended.
+    layouts: Cache<Result<Vec<Vec<Segment>>, Error>>,
     decodings: Cache<Arc<Decoding>>,
     probes: Arc<Semaphore>,
     decoders: Arc<Semaphore>,
@@ -57,11 +57,11 @@ pub(crate) struct Frames {
     batch: usize,
 }
 
-/// Whether a file that was sent as a video is one. If it is a picture or a sound instead, it is shown as that.
+/// Whether a file that was sent as a video may be one. If it is a picture or a sound instead, it is shown as that.
 pub(crate) fn is_video(file: &[u8]) -> Result<bool, Error> {
     match () {
         () if decode::is_picture(file) => Ok(file.starts_with(b"GIF8")),
-        () if track::is_container(file) => Ok(true),
+        () if is_container(file) => Ok(true),
         () if sound::format_of(file).is_some() => Ok(false),
         () if file.is_empty() => Err(Error::Invalid(format!("the video is empty; send {FORMATS}"))),
         () => Err(Error::Invalid(format!("the video is in no known format; send {FORMATS}"))),
@@ -94,6 +94,7 @@ impl Videos {
     }
 
     /// A video's clips, without its file. They come as soon as its first frame is decoded, or with `whole`, its last.
+    /// A file without a video track has none.
     pub(crate) async fn clips(
         self: &Arc<Self>,
         file: bytes::Bytes,
@@ -101,12 +102,16 @@ impl Videos {
         whole: bool,
     ) -> Result<Vec<Media>, Error> {
         let video = id_of(&file, sampling);
-        let known = self.layouts.get(video);
+        // A failure can take a minute, so a history does not repeat it in every turn. Only a new message tries again.
+        let known = self.layouts.get(video).filter(|known| whole || known.is_ok());
         Span::current().record("cached", known.is_some());
         let layouts = match known {
-            Some(layouts) => layouts,
+            Some(layouts) => layouts?,
             None => {
-                let decoding = self.decoding(video, file, sampling).await?;
+                let Some(decoding) = self.decoding(video, file, sampling).await? else {
+                    self.layouts.insert(video, Ok(Vec::new()), Bytes(0));
+                    return Ok(Vec::new());
+                };
                 decoding.frames_until(if whole { usize::MAX } else { 0 }).await?;
                 decoding.layouts()
             }
@@ -130,7 +135,7 @@ impl Videos {
             Some(decoding) if file.is_empty() => decoding,
             None if file.is_empty() => return Ok(None),
             _ if id_of(&file, clip.sampling) != clip.video => return Err(foreign()),
-            _ => self.decoding(clip.video, file, clip.sampling).await?,
+            _ => self.decoding(clip.video, file, clip.sampling).await?.ok_or_else(foreign)?,
         };
         let Plan { size, clips, batch, .. } = &decoding.plan;
         let pictures = &clips.get(clip.index as usize).filter(|_| id == id_of_clip(clip)).ok_or_else(foreign)?.pictures;
@@ -150,21 +155,21 @@ impl Videos {
         }
     }
 
-    /// The decoding that is under way or has ended well, or else a new one.
+    /// The decoding that is under way or has ended well, or else a new one. `None` without a video track.
     async fn decoding(
         self: &Arc<Self>,
         id: MediaId,
         file: bytes::Bytes,
         sampling: VideoSampling,
-    ) -> Result<Arc<Decoding>, Error> {
+    ) -> Result<Option<Arc<Decoding>>, Error> {
         let usable = || self.decodings.get(id).filter(|it| !matches!(it.progress.borrow().end, Some(Err(_))));
         if let Some(decoding) = usable() {
-            return Ok(decoding);
+            return Ok(Some(decoding));
         }
-        let (track, plan) = self.plan(file.clone(), sampling).await?;
+        let Some((track, plan)) = self.plan(file.clone(), sampling).await? else { return Ok(None) };
         let turn = Arc::clone(&self.decoders).acquire_owned().await;
         if let Some(decoding) = usable() {
-            return Ok(decoding);
+            return Ok(Some(decoding));
         }
         let (frames, size) = (plan.stamps.len() as i64, Bytes::of(plan.stamps.len() * plan.frame_bytes()));
         let decoding = Arc::new(Decoding { plan, progress: watch::Sender::default(), encoded: AtomicUsize::new(0) });
@@ -177,18 +182,24 @@ impl Videos {
                 span.in_scope(|| frames::decode(&file, &track, &filling.plan, add))
             };
             let end = tokio::task::spawn_blocking(decode).await.unwrap_or_else(|_| Err(reader::damaged()));
-            if end.is_ok() {
-                let layouts = shared.layouts();
-                let size = layouts.iter().map(|layout| size_of_layout(layout)).sum();
-                videos.layouts.insert(id, layouts, Bytes::of(size));
+            match &end {
+                Ok(()) => {
+                    let layouts = shared.layouts();
+                    let size = layouts.iter().map(|layout| size_of_layout(layout)).sum();
+                    videos.layouts.insert(id, Ok(layouts), Bytes::of(size));
+                }
+                Err(error @ Error::Invalid(cause)) => {
+                    videos.layouts.insert(id, Err(error.clone()), Bytes::of(cause.len()));
+                }
+                Err(_) => {}
             }
             shared.progress.send_modify(|progress| progress.end = Some(end));
             drop(turn);
         });
-        Ok(decoding)
+        Ok(Some(decoding))
     }
 
-    async fn plan(&self, file: bytes::Bytes, sampling: VideoSampling) -> Result<(Track, Plan), Error> {
+    async fn plan(&self, file: bytes::Bytes, sampling: VideoSampling) -> Result<Option<(Track, Plan)>, Error> {
         let blind = || Error::Invalid("this model's mmproj has no vision encoder, so it takes no video".into());
         let largest_piece = self.largest_piece.ok_or_else(blind)?;
         let (preprocessor, max_pixels) = (self.preprocessor.clone(), self.max_pixels);
@@ -196,8 +207,8 @@ impl Videos {
         let work = move || {
             // The turn goes with the work, which runs on when its caller leaves.
             let _turn = turn;
-            let track = Track::of(&file, max_pixels)?;
-            Plan::new(&track, sampling, &preprocessor, largest_piece).map(|plan| (track, plan))
+            let Some(track) = Track::of(&file, max_pixels)? else { return Ok(None) };
+            Plan::new(&track, sampling, &preprocessor, largest_piece).map(|plan| Some((track, plan)))
         };
         tokio::task::spawn_blocking(work).await.unwrap_or_else(|_| Err(reader::damaged()))
     }

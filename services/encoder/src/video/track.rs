@@ -50,24 +50,25 @@ struct Report {
     stream: HashMap<String, String>,
 }
 
-/// Whether a file begins as a container that may hold video does. A HEIF picture also begins so.
-pub(super) fn is_container(file: &[u8]) -> bool {
-    matches!(file, [0x1a, 0x45, 0xdf, 0xa3, ..])
-        || matches!(file.get(4..8), Some(b"ftyp" | b"moov" | b"mdat" | b"wide" | b"free"))
-}
-
 pub(super) fn unreadable(cause: &str) -> Error {
     Error::Invalid(format!("cannot read {SUBJECT}: {cause}"))
 }
 
 impl Track {
-    pub(super) fn of(file: &[u8], max_pixels: u64) -> Result<Self, Error> {
+    /// `None` if the file has no video track.
+    pub(super) fn of(file: &[u8], max_pixels: u64) -> Result<Option<Self>, Error> {
+        if ends_in_a_box(file) {
+            return Err(unreadable("it is cut short"));
+        }
         let asked = ["-v", "error", "-select_streams", "V:0", "-show_entries", ENTRIES, "-of", "compact"];
         let arguments = [&asked[..], &INPUT].concat();
         let run = Run { program: FFPROBE, arguments: &arguments, beside: &[], subject: SUBJECT, most: u64::MAX };
         let (Report { mut stamps, stream }, complaint) = run.stream(file, Report::read)?;
         if CUT_SHORT.iter().any(|words| complaint.contains(words)) {
             return Err(unreadable("it is cut short"));
+        }
+        if stream.is_empty() {
+            return Ok(None);
         }
         if stamps.len() > MOST_FRAMES {
             return Err(Error::Invalid(format!("the video has more frames than the limit of {MOST_FRAMES}")));
@@ -93,7 +94,8 @@ impl Track {
         let orientation = Orientation::of(fact("displaymatrix"));
         let size = orientation.apply(PictureSize { width, height });
         let hdr = ["smpte2084", "arib-std-b67"].into_iter().find(|&curve| curve == fact("color_transfer"));
-        Ok(Self { size, stored_pixels, orientation, hdr, stamps, tick, stated_rate: ratio(fact("avg_frame_rate")) })
+        let stated_rate = ratio(fact("avg_frame_rate"));
+        Ok(Some(Self { size, stored_pixels, orientation, hdr, stamps, tick, stated_rate }))
     }
 }
 
@@ -137,6 +139,24 @@ impl Report {
         }
         Ok(report)
     }
+}
+
+/// Whether an MP4 or MOV file ends amid its frames or their index. FFmpeg takes a fragmented one for a shorter video.
+fn ends_in_a_box(mut file: &[u8]) -> bool {
+    while let Some((&[a, b, c, d, ref name @ ..], rest)) = file.split_first_chunk::<8>() {
+        let size = match u32::from_be_bytes([a, b, c, d]) {
+            1 => rest.first_chunk().map_or(u64::MAX, |&long| u64::from_be_bytes(long)),
+            size => size.into(),
+        };
+        match usize::try_from(size).ok().and_then(|size| file.get(size..)) {
+            // A size of zero stands for the rest of the file.
+            _ if size < 8 => return false,
+            Some(next) => file = next,
+            // Anything else may be a trailer that a phone has added.
+            None => return matches!(name, b"mdat" | b"moof" | b"moov"),
+        }
+    }
+    false
 }
 
 /// `30000/1001` or `4:3`, if it is positive.
