@@ -19,16 +19,19 @@ from harness.server import binary, environment, free_port_pair
 GUIDES = {
     "Unsloth": """--alias unsloth/Qwen3.6-35B-A3B --temp 1.0 --top-p 0.95 --top-k 20 --min-p 0.00 --ctx-size 16384
         --presence_penalty=1.5 --chat-template-kwargs '{"enable_thinking":false}'
-        --spec-type mtp --spec-draft-n-max 2""",
+        --spec-type mtp --spec-draft-n-max 2 --n-gpu-layers 999 -ot .ffn_.*_exps.=CPU --prio 3 --seed 3407""",
     "Qwen": """--jinja --color --reasoning-format deepseek -ngl 99 -fa -sm row --temp 0.6 --top-k 20 --top-p 0.95
         --min-p 0 -c 40960 -n 32768 --no-context-shift""",
     "llama-swap": """--host 127.0.0.1 -ngl 99 --flash-attn --metrics --slots --split-mode row --ctx-size 32000
         --cache-type-k q8_0 --cache-type-v q8_0 -ngld 99 --ctx-size-draft 16000 --draft-max 16 --draft-min 4
-        --draft-p-min 0.4 --dry-multiplier 0.5 --repeat-penalty 1.1""",
+        --draft-p-min 0.4 --dry-multiplier 0.5 --repeat-penalty 1.1 --device-draft CUDA0
+        --samplers 'top_k;top_p;min_p;temperature;dry;typ_p;xtc'""",
     "Lemonade": """--ctx-size 4096 --jinja --metrics --no-mmproj-offload --no-mmap --flash-attn on -b 2048 -ub 1024
-        -np 2 -kvu --spec-type draft-mtp --spec-draft-n-max 3 --spec-draft-p-min 0.75""",
-    "others": """-c 4096 -sm none -mg 0 -ts 1 --props --spec-default --context-shift --keep 16
-        --checkpoint-every-n-tokens 2048 --spec-type ngram-mod --spec-ngram-size-n 24 --draft-min 48 --draft-max 64""",
+        -np 2 -kvu --spec-type draft-mtp --spec-draft-n-max 3 --spec-draft-p-min 0.75 --reasoning-format auto
+        --chat-template-kwargs '{"preserve_thinking":true}' --no-context-shift""",
+    "others": """-c 4096 -sm none -mg 0 -ts 1 --props --spec-default --context-shift --keep 16 --no-mmap --direct-io
+        --checkpoint-every-n-tokens 2048 --spec-type ngram-mod --spec-ngram-size-n 24 --draft-min 48 --draft-max 64
+        --verbose-prompt""",
 }
 
 

@@ -25,7 +25,7 @@ const WITHOUT_EFFECT: &str = "
     --no-ui-mcp-proxy --no-webui-mcp-proxy, -no-ag --no-agent,
     --models-memory-margin = MODELS_MEMORY_MARGIN, --prefill-assistant, --no-skip-chat-parsing,
     --log-colors = LOG_COLORS, --log-prefix --no-log-prefix LOG_PREFIX, --no-log-jsonl,
-    --log-timestamps --no-log-timestamps LOG_TIMESTAMPS,
+    -ndio --no-direct-io, --verbose-prompt, --log-timestamps --no-log-timestamps LOG_TIMESTAMPS,
     --spec-draft-p-min --draft-p-min = SPEC_DRAFT_P_MIN,
     --spec-draft-p-split --draft-p-split = SPEC_DRAFT_P_SPLIT, --spec-draft-n-ubatch = SPEC_DRAFT_N_UBATCH,
     --spec-draft-backend-sampling --no-spec-draft-backend-sampling SPEC_DRAFT_BACKEND_SAMPLING,

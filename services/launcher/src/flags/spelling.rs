@@ -44,6 +44,7 @@ pub(super) const SHORTHANDS: &[(&str, &str)] = &[
     ("--completion-bash", "--completion=bash"),
     ("--completion-fish", "--completion=fish"),
     ("--completion-zsh", "--completion=zsh"),
+    ("--direct-io", "--load-mode=dio"),
     ("--log-disable", "--verbosity=0"),
     ("--log-verbose", "--verbosity=5"),
     ("--mmproj-gpu-swap", "--mmproj-mode=lease"),
@@ -54,6 +55,7 @@ pub(super) const SHORTHANDS: &[(&str, &str)] = &[
     ("--no-mmproj-offload", "--mmproj-mode=cpu"),
     ("--usage", "--help"),
     ("--verbose", "--verbosity=5"),
+    ("-dio", "--load-mode=dio"),
     ("-v", "--verbosity=5"),
 ];
 

@@ -66,6 +66,7 @@ fn the_ceilings_on_drafts_follow_the_drafters() {
 fn the_older_loading_switches_combine() {
     let modes =
         ["", "--no-mmap", "--mlock", "--no-mmap --mlock", "-lm dio"].map(|line| flags(line).compute.load_mode());
+    same("--no-mmap --direct-io", "--no-mmap -lm dio");
     assert_eq!(modes, [LoadMode::Auto, LoadMode::Read, LoadMode::MapAndLock, LoadMode::Lock, LoadMode::Direct]);
 }
 
