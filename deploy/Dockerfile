@@ -1,4 +1,6 @@
-# From the root of the checkout: docker build -f deploy/Dockerfile -t sublet:0.1.0 .
+# From the root of the checkout:
+#
+#   docker build -f deploy/Dockerfile --build-arg SUBLET_COMMIT="$(git rev-parse --short=9 HEAD)" -t sublet:0.1.0 .
 
 FROM rust:1.95-slim-bookworm AS rust
 

@@ -54,6 +54,7 @@ cuda_version() {
 }
 
 # Builds the whole workspace with one profile and one set of features, so that llama.cpp is compiled only once.
+# shellcheck disable=SC2120
 build() {
   # If llama-cpp-sys-2's build script runs again, it stumbles over the links that it left the first time.
   [[ ! -d $release ]] || find "$release" -maxdepth 2 -name 'lib*.so' -xtype l -delete

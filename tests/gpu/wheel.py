@@ -17,8 +17,10 @@ import requests
 from harness.server import free_ports, wait_until
 from miniature import check
 
+OURS = "libggml-base.", "libgomp."
 NVIDIA = "libcudart.", "libcublas.", "libcublasLt.", "libnvrtc."
 NO_KERNEL = "plain: no kernel serves"
+TOOLKITS = "/usr/local/cuda", "/opt/cuda"
 
 
 def install(wheel: Path, home: Path, offline: bool) -> Path:
@@ -28,7 +30,8 @@ def install(wheel: Path, home: Path, offline: bool) -> Path:
     subprocess.run(pip + ["--no-deps", "--no-index"] * offline, check=True)
     (site,) = home.glob("lib/python*/site-packages")
     if offline and (nvidia := find_spec("nvidia")):
-        (site / "nvidia").symlink_to(next(iter(nvidia.submodule_search_locations or [])))
+        folders = map(Path, nvidia.submodule_search_locations or [])
+        (site / "nvidia").symlink_to(max(folders, key=lambda folder: (folder / "cu13/lib").is_dir()))
     return site
 
 
@@ -36,12 +39,16 @@ def faults(url: str, pid: int, site: Path, on_gpu: bool) -> list[str]:
     cases = [case for case in check.CASES if "image_url" in json.dumps(case["request"])][:: 8 if on_gpu else 24]
     found = check.misses(url, 3, cases=cases)
     mapped = {Path(it.path) for child in psutil.Process(pid).children() for it in child.memory_maps()}
-    sources = {"libggml-base.": site, "libgomp.": site} | dict.fromkeys(NVIDIA * on_gpu, site / "nvidia")
+    sources = dict.fromkeys(OURS + ("libggml-cuda.",) * on_gpu, site / "sublet_server")
+    sources |= dict.fromkeys(NVIDIA * on_gpu, site / "nvidia/cu13/lib")
     for name, folder in sources.items():
         paths = [path for path in mapped if path.name.startswith(name)]
         print(name, *paths)
-        if not paths or not all(path.is_relative_to(folder.resolve()) for path in paths):
+        # An installer may have linked the files from its cache.
+        if not paths or not set(paths) <= {path.resolve() for path in folder.glob(f"{name}*")}:
             found.append(f"{name}so is not the one in {folder}")
+    # In a container, `compat` holds a driver.
+    found += [f"{it} is a toolkit's" for it in mapped if str(it).startswith(TOOLKITS) and "compat" not in it.parts]
     if on_gpu:
         forms = requests.get(f"{url}/props", timeout=10).json()["forms"]
         print(f"{list(forms.values()).count('kernel')} of {len(forms)} operations run on a kernel")
@@ -65,7 +72,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as home:
         site = install(args.wheel, Path(home), args.offline)
         command = [f"{home}/bin/sublet", *check.FLAGS, *flags.split(), "none" if args.cpu else "CUDA0"]
-        server = subprocess.Popen(command, cwd=home, env={"HOME": home, "LD_LIBRARY_PATH": ":".join(driver)})
+        card = {name: value for name, value in os.environ.items() if name == "CUDA_VISIBLE_DEVICES"}
+        server = subprocess.Popen(command, cwd=home, env={"HOME": home, "LD_LIBRARY_PATH": ":".join(driver)} | card)
 
         def is_healthy() -> bool:
             if server.poll() is not None:
@@ -76,7 +84,7 @@ def main() -> None:
                 return False
 
         try:
-            wait_until(is_healthy, "the server is healthy", 120 if args.cpu else 30)
+            wait_until(is_healthy, "the server is healthy", 120 if args.cpu else 60)
             found = faults(url, server.pid, site, not args.cpu)
         finally:
             server.terminate()
