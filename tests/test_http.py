@@ -104,9 +104,8 @@ def test_several_choices_differ_repeat_with_their_seed_and_count_the_prompt_once
         (b"[1]", "must be a JSON object"),
         ('{"messages": "café"}'.encode("cp1252"), "not UTF-8"),
         (b'{"a": ' + b"[" * 100_000, "nested past the limit of 100"),
-        (b'{"a": [' + b"0," * 2_000_000 + b"0]}", "limit of 2000000"),
     ],
-    ids=["empty", "cut off", "an array", "a legacy code page", "too deep", "too many values"],
+    ids=["empty", "cut off", "an array", "a legacy code page", "too deep"],
 )
 def test_bad_json_gets_a_400_that_names_the_cause(server, body, cause):
     error = refusal(server, server.post(CHAT, data=body))

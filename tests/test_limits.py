@@ -153,11 +153,13 @@ def delimited(field, content):
     return bytes([field << 3 | 2]) + length + content
 
 
+TOO_MANY = "more than 2 million values, so the request exceeds the available context size"
 GRPC = {
-    "bytes": ("Tokenize", lambda: delimited(1, bytes(129 * MIB)), "128 MiB"),
-    "messages": ("Chat", lambda: b"\x0a\x00" * 30_000_000, "2000000"),
-    "parts of one message": ("StreamChat", lambda: delimited(1, b"\x12\x00" * 30_000_000), "2000000"),
-    "token ids": ("Detokenize", lambda: delimited(1, bytes(2_000_001)), "2000000"),
+    "bytes": ("Tokenize", lambda: delimited(1, bytes(129 * MIB)), "128 MiB, so the request exceeds the available"),
+    "form": ("Chat", lambda: b"\xff" * 3_000_000, "malformed"),
+    "messages": ("Chat", lambda: b"\x0a\x00" * 30_000_000, TOO_MANY),
+    "parts of one message": ("StreamChat", lambda: delimited(1, b"\x12\x00" * 30_000_000), TOO_MANY),
+    "token ids": ("Detokenize", lambda: delimited(1, bytes(2_000_001)), TOO_MANY),
 }
 
 

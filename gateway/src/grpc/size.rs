@@ -14,6 +14,8 @@ use prost::Message;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 use prost_types::FileDescriptorSet;
 use prost_types::field_descriptor_proto::Type;
+use sublet_domain::Error;
+use sublet_proto::to_status;
 use tonic::{Code, Status};
 
 use super::stall;
@@ -58,11 +60,9 @@ pub async fn layer(State((budget, shapes)): State<(Budget, Arc<Shapes>)>, reques
     // No value is shorter than a byte.
     if bytes.len() > limits::JSON_VALUES {
         let message = bytes.slice(PREFIX_BYTES..);
-        let fits = tokio::task::spawn_blocking(move || shapes.fits(&kind, &message, limits::JSON_VALUES));
-        if !fits.await.unwrap_or(false) {
-            let refusal =
-                format!("the message is malformed, or has more values than the limit of {}", limits::JSON_VALUES);
-            return Status::invalid_argument(refusal).into_http();
+        let checked = tokio::task::spawn_blocking(move || shapes.check(&kind, &message, limits::JSON_VALUES)).await;
+        if let Err(error) = checked.unwrap_or_else(|_| Err(Error::Internal("reading the message failed".into()))) {
+            return to_status(error).into_http();
         }
     }
     let response = share.pay_for(next.run(Request::from_parts(head, bytes.into()))).await;
@@ -99,15 +99,23 @@ impl Shapes {
         self.requests.contains_key(path)
     }
 
-    /// Whether `message` is well formed and has at most `limit` values.
-    fn fits(&self, kind: &str, message: &[u8], mut limit: usize) -> bool {
-        self.count_down(kind, message, &mut limit, 0).is_some()
+    /// Fails unless `message` is well formed and has at most `limit` values.
+    fn check(&self, kind: &str, message: &[u8], limit: usize) -> Result<(), Error> {
+        let mut left = limit + 1;
+        self.count_down(kind, message, &mut left, 0).ok_or_else(|| match left {
+            0 => Error::TooLarge(format!("the message has more than {} million values", limit / 1_000_000)),
+            _ => Error::Invalid("the message is malformed".into()),
+        })
     }
 
     fn count_down(&self, kind: &str, mut rest: &[u8], left: &mut usize, depth: usize) -> Option<()> {
         let fields = self.fields.get(kind);
+        let spend = |left: &mut usize, values: usize| {
+            *left = left.saturating_sub(values);
+            (*left > 0 && depth <= DEEPEST).then_some(())
+        };
         while !rest.is_empty() {
-            *left = left.checked_sub(1).filter(|_| depth <= DEEPEST)?;
+            spend(left, 1)?;
             let (number, wire) = decode_key(&mut rest).ok()?;
             let content = fields.and_then(|fields| fields.get(&number)).filter(|_| wire == WireType::LengthDelimited);
             let Some(content) = content else {
@@ -119,7 +127,7 @@ impl Shapes {
             (inside, rest) = rest.split_at_checked(length)?;
             match content {
                 Content::Message(kind) => self.count_down(kind, inside, left, depth + 1)?,
-                Content::Varints => *left = left.checked_sub(inside.iter().filter(|byte| byte.is_ascii()).count())?,
+                Content::Varints => spend(left, inside.iter().filter(|byte| byte.is_ascii()).count())?,
             }
         }
         Some(())
@@ -148,7 +156,8 @@ mod tests {
                 ("Chat", v1::ChatRequest { options, ..Default::default() }.encode_to_vec(), 1 + stop.len()),
             ] {
                 let kind = &shapes.requests[&format!("/sublet.v1.Inference/{method}")];
-                prop_assert!(shapes.fits(kind, &message, values) && !shapes.fits(kind, &message, values - 1));
+                prop_assert_eq!(shapes.check(kind, &message, values), Ok(()));
+                prop_assert!(matches!(shapes.check(kind, &message, values - 1), Err(Error::TooLarge(_))));
             }
         }
     }
