@@ -51,6 +51,12 @@ def test_every_dialect_s_efforts_become_qwen4_s(qwen4, route, asking):
     assert efforts == ["off", "off", "low", "low", "high", "high", "xhigh", "xhigh"]
 
 
+@pytest.mark.parametrize(("first", "later", "effort"), [("none", "low", "low"), ("low", "none", "off")])
+def test_an_update_takes_the_place_of_the_earlier_effort(qwen4, first, later, effort):
+    items = [{"type": "configuration_update", "reasoning": {"effort": later}}, ASK]
+    assert effort_of(qwen4, RESPONSES, reasoning={"effort": first}, input=items) == effort
+
+
 def test_the_switch_for_thinking_and_the_effort_never_contradict_each_other(qwen4):
     assert effort_of(qwen4) == "high"
     assert effort_of(qwen4, MESSAGES, output_config={"effort": "max"}) == "off"

@@ -112,6 +112,12 @@ def test_whatever_cannot_be_shown_is_a_note_beside_the_pictures_that_can(qwen, p
         assert answer(qwen, CHAT, body_of(CHAT, history))["choices"][0]["message"]["content"] == "Good morning!"
 
 
+def test_a_refused_picture_has_the_words_on_which_claude_code_removes_it(qwen):
+    damaged = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+    message = complaint(qwen, MESSAGES, body_of(MESSAGES, [{"role": "user", "content": [text_part("See:"), damaged]}]))
+    assert message.startswith("messages[0].content[1].image: Could not process image: ")
+
+
 def test_past_the_limit_the_oldest_pictures_become_notes_many_at_a_time(qwen):
     def shown(count):
         return rendered(qwen, [user(*[plain("red", (8, 8))] * count), YES, GO_ON]).count("<__media__>")
@@ -154,6 +160,12 @@ def test_each_result_stands_at_the_place_of_its_call(qwen):
     # Some clients number the calls of each turn afresh, and some give them all one id.
     assert shown(chat_calls("a", "b"), wet, dry, chat_calls("b", "a"), dry, wet) == ["dry", "wet", "wet", "dry"]
     assert shown(chat_calls("a", "a"), chat_result("a", "wet"), dry) == ["wet", "dry"]
+
+
+def test_calls_in_neighbouring_messages_are_one_turn(qwen):
+    split = [ASK, tool_uses("a"), tool_uses("b"), YES, tool_results(b="wet", a="dry")]
+    whole = [ASK, YES | chat_calls("a", "b"), chat_result("a", "dry"), chat_result("b", "wet")]
+    assert_same_prompt(qwen, MESSAGES, body_of(MESSAGES, split), whole)
 
 
 def test_pictures_move_with_their_results(qwen):

@@ -154,8 +154,10 @@ def test_its_text_stays_text(qwen):
 def test_one_that_cannot_be_read_is_refused_in_the_newest_message_and_a_note_elsewhere(qwen, file, cause):
     for route in ROUTES:
         part = pdf_part(file(), route)
+        # On these words Claude Code takes the file out of its history.
+        words = ".document: Could not process PDF" if route == MESSAGES else ""
         assert re.match(
-            rf"\w+\[2\].content\[0\]: .*{cause}", complaint(qwen, route, body_of(route, [ASK, YES, sent(part)]))
+            rf"\w+\[2\].content\[0\]{words}: .*{cause}", complaint(qwen, route, body_of(route, [ASK, YES, sent(part)]))
         )
         for history in [sent(part), YES, GO_ON], in_a_result(route, part):
             assert re.search(rf"\[An attachment is left out here: .*{cause}.*\]", prompt_of(qwen, route, history))

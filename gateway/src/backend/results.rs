@@ -10,7 +10,7 @@ const MISSING: &str = "[This call has no result.]";
 
 /// Puts the results that follow each assistant's message right after it, in the order of its calls.
 pub fn order(messages: &mut Vec<Message>) {
-    let mut rest = take(messages).into_iter().peekable();
+    let mut rest = with_whole_turns(take(messages)).into_iter().peekable();
     while let Some(message) = rest.next() {
         let mut after = Vec::new();
         if !message.tool_calls.is_empty() {
@@ -20,6 +20,25 @@ pub fn order(messages: &mut Vec<Message>) {
         messages.push(message);
         messages.append(&mut after);
     }
+}
+
+/// Anthropic's API takes neighbouring messages of the assistant for one. So from the first of them that has a call,
+/// those before a result are joined.
+fn with_whole_turns(messages: Vec<Message>) -> Vec<Message> {
+    let (mut joined, mut first_call) = (Vec::<Message>::new(), None);
+    for message in messages {
+        if message.role == Role::Assistant {
+            first_call = first_call.or((!message.tool_calls.is_empty()).then_some(joined.len()));
+        } else if let Some(first) = first_call.take().filter(|_| message.role == Role::Tool) {
+            for more in joined.split_off(first + 1) {
+                joined[first].reasoning += &more.reasoning;
+                joined[first].content.extend(more.content);
+                joined[first].tool_calls.extend(more.tool_calls);
+            }
+        }
+        joined.push(message);
+    }
+    joined
 }
 
 fn arranged(calls: &[ToolCall], after: Vec<Message>) -> Vec<Message> {

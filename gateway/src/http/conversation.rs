@@ -97,13 +97,13 @@ impl Conversation {
     pub fn document(&mut self, url: &str, heading: String, claims_pdf: bool, part: &Field) -> Part {
         let source = Source::from_url(url);
         if let Source::Inline(data) = &source {
-            match as_text(data, &heading) {
-                _ if claims_pdf && data.is_empty() => return self.unshowable("the PDF is empty", part),
+            let fault = match as_text(data, &heading) {
+                _ if claims_pdf && data.is_empty() => Some("the PDF is empty"),
                 Some(text) => return Part::Text(text),
-                None if claims_pdf && !is_pdf(data) => {
-                    return self.unshowable("the file is no PDF: it does not begin with %PDF-", part);
-                }
-                None => {}
+                None => (claims_pdf && !is_pdf(data)).then_some("the file is no PDF: it does not begin with %PDF-"),
+            };
+            if let Some(fault) = fault {
+                return self.medium(Source::Unshowable(fault.into()), Kind::Document { heading }, part);
             }
         }
         self.medium(source, Kind::Document { heading }, part)

@@ -11,12 +11,12 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
 use serde_json::{Value, json};
-use sublet_domain::{self as domain, Input};
+use sublet_domain::{self as domain, Error, Input};
 
 use super::error::ApiError;
 use super::{Answer, Shared, body, count, sse};
 use crate::backend::Backend;
-use crate::pictures::Picture;
+use crate::pictures::{Kind, Picture};
 
 /// The request, and its `verbose`.
 async fn read(backend: &Backend, body: Bytes) -> Answer<(domain::Request<Picture>, bool)> {
@@ -32,7 +32,9 @@ async fn read(backend: &Backend, body: Bytes) -> Answer<(domain::Request<Picture
 pub async fn create(State(backend): Shared, body: Bytes) -> Answer {
     let (request, _) = read(&backend, body).await?;
     let (model, stream) = (backend.name().await?, request.options.stream);
-    let replies = backend.reply(request).await?;
+    let is_document = |file: &Picture| matches!(file.kind, Kind::Document { .. });
+    let files: Vec<_> = request.media.iter().map(|file| (file.origin.clone(), is_document(file))).collect();
+    let replies = backend.reply(request).await.map_err(|error| about_file(error, &files))?;
     if stream {
         let events = reply::Events::new(model, replies.prompt_tokens[0]);
         return Ok(sse::respond(replies, events));
@@ -43,6 +45,18 @@ pub async fn create(State(backend): Shared, body: Bytes) -> Answer {
 pub async fn count_tokens(State(backend): Shared, body: Bytes) -> Answer<Json<Value>> {
     let (request, verbose) = read(&backend, body).await?;
     Ok(Json(count::tokens(&backend, request, verbose).await?))
+}
+
+/// The refusal of a file, with Anthropic's words and path. On those Claude Code takes the file out of its history.
+/// Otherwise it joins the user's next message to the refused one, and is refused for ever.
+fn about_file(error: Error, files: &[(String, bool)]) -> Error {
+    let Error::Invalid(message) = &error else { return error };
+    let respelled = files.iter().find_map(|(origin, is_document)| {
+        let cause = message.strip_prefix(origin.as_str())?.strip_prefix(": ")?;
+        let (block, name) = if *is_document { ("document", "PDF") } else { ("image", "image") };
+        Some(format!("{origin}.{block}: Could not process {name}: {cause}"))
+    });
+    respelled.map_or(error, Error::Invalid)
 }
 
 /// Respells the errors of these routes, those of other layers included.

@@ -53,7 +53,12 @@ fn refuse_the_unsupported(body: &Field) -> Result<(), Error> {
 
 /// The settings that a request has, and that a `configuration_update` changes.
 fn configure(conversation: &mut Conversation, settings: &Field) -> Result<(), Error> {
-    options::set_effort(&mut conversation.chat.reasoning, &settings.at("reasoning")?.at("effort")?)?;
+    let (chat, effort) = (&mut conversation.chat, settings.at("reasoning")?.at("effort")?);
+    if !effort.is_missing() {
+        // An earlier effort of `none` has turned the thinking off.
+        chat.reasoning.enabled = chat.template_variables.get("enable_thinking").and_then(Value::as_bool);
+    }
+    options::set_effort(&mut chat.reasoning, &effort)?;
     let format = settings.at("text")?.at("format")?;
     conversation.options.constraint = options::format(&format)?.or(conversation.options.constraint.take());
     Ok(())
