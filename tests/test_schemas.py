@@ -8,7 +8,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from harness import Server, schemas, scripted
-from harness.scripted import say, whole
+from harness.scripted import refusal, say, whole
 from models.parrot import Parrot
 
 # Another seed, or more schemas, for a longer search.
@@ -31,6 +31,16 @@ def xml(arguments):
     return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
 
 
+def glm(arguments):
+    def spelt(value):
+        return value if isinstance(value, str) else as_json(value)
+
+    pairs = "".join(
+        f"<arg_key>{key}</arg_key><arg_value>{spelt(value)}</arg_value>" for key, value in arguments.items()
+    )
+    return f"<tool_call>f{pairs}</tool_call>"
+
+
 def gemma(arguments):
     def spelt(value):
         if isinstance(value, dict):
@@ -43,20 +53,30 @@ def gemma(arguments):
 
 
 FORMS = {
+    "XML": (scripted.QWEN, xml),
     "response_format": (scripted.QWEN, as_json),
     "JSON": ("Qwen-Qwen3-0.6B.jinja", hermes),
-    "XML": (scripted.QWEN, xml),
     "Gemma": (scripted.GEMMA, gemma),
 }
+# Its grammar is nearly that of XML, but the tag that ends an argument can stand in a JSON string.
+GLM = {"GLM": ("GLM-4.7-Flash.jinja", glm)}
 
 
 def of(**properties):
     return {"type": "object", "properties": properties}
 
 
-TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
+def closed(properties):
+    return of(**properties) | {"additionalProperties": False}
+
+
+TEXT, WHOLE, REAL = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 EITHER = [{"required": ["city"]}, {"required": ["code"]}]
 MANY = [f"k{n}" for n in range(70)]
+BOTH = {"type": ["string", "integer"], "maxLength": 3}
+BY_TURNS = {key: "1" if place % 2 else 1 for place, key in enumerate(MANY[:8])} | {"last": 1}
+GLM_CALL = glm({"b": "c", "d": "e"})
+SHORT_EMPTY = xml({"a": "", "b": "x"}).replace("\n\n", "\n")
 # Each is a schema with values that it allows and values that it does not.
 CHOSEN = [
     (of(city=TEXT, code=TEXT) | {"anyOf": EITHER}, [{"city": "Oslo"}, {"code": "NO"}, {}]),
@@ -80,9 +100,24 @@ CHOSEN = [
         of(a={"anyOf": [TEXT | {"pattern": "^[^a]{5,}$"}, WHOLE, {"type": "array", "items": WHOLE}]}),
         [{"a": 12}, {"a": [1, 2]}, {"a": "[not closed"}, {"a": ["a"]}, {"a": "[a]"}],
     ),
+    ({"type": "object", "additionalProperties": BOTH}, [dict.fromkeys(MANY[:8], 1) | {"last": 12345}]),
+    # Of the 256 ways to read the first eight arguments, only one lets the last follow.
     (
-        {"type": "object", "additionalProperties": {"type": ["string", "integer"], "maxLength": 3}},
-        [dict.fromkeys(MANY[:8], 1) | {"last": 12345}],
+        {
+            "anyOf": [
+                closed(dict.fromkeys(MANY[:8], BOTH)),
+                closed({key: WHOLE if value == 1 else TEXT for key, value in BY_TURNS.items()}),
+            ]
+        },
+        [BY_TURNS],
+    ),
+    (of(), [{"a": {"tag": "x</arg_value>y"}}, {"a": [GLM_CALL, None], "b": 1}, {"a": '["open', "b": 1}]),
+    (of(a={"type": ["string", "array"], "maxLength": 20}), [{"a": ["</arg_value>"]}, {"a": '["open', "b": "shut"}]),
+    (of(a=REAL | {"minimum": 0}), [{"a": 5e-05}, {"a": 2.5e16}, {"a": 1e-120}, {"a": -1e-05}]),
+    (of(a=REAL | {"minimum": 1.5e-7, "maximum": 10}), [{"a": one} for one in (1.5e-7, 1.51e-7, 1.49e-7, 9e-8, 1e16)]),
+    (
+        of(a=REAL | {"minimum": -10, "exclusiveMaximum": -2.5e-7}),
+        [{"a": one} for one in (-2.51e-7, -1e-6, -2.5e-7, -2e-7, 1e-6)],
     ),
     (
         {"anyOf": [of(a=WHOLE | {"maximum": 9}, b=TEXT), of(a=TEXT, b={"type": "null"})]},
@@ -125,8 +160,8 @@ def for_unseen_schema(schema):
 @pytest.fixture(scope="module", params=FORMS)
 def write(request, tmp_path_factory):
     """`write(schema, value)` is what a client gets if the model wants to write `value`, unless it never ends."""
-    form, (template, spelt) = request.param, FORMS[request.param]
-    parrot = Parrot(spelt(value) for _, values in CASES for value in values)
+    form, (template, spelt) = request.param, (FORMS | GLM)[request.param]
+    parrot = Parrot([SHORT_EMPTY, *(spelt(value) for _, values in CASES for value in values)])
     model = parrot.write(tmp_path_factory.mktemp("parrot"))
 
     def write(schema, value, ask=whole, **more):
@@ -142,16 +177,18 @@ def write(request, tmp_path_factory):
     write.form, write.parrot = form, parrot
     flags = ("-c", 16384, "-np", 1, "-t", 1, "--spec-type", "none", "--chat-template-file", scripted.template(template))
     with Server("-m", model, *flags) as server:
+        write.server = server
         yield write
         assert "not held to its schema" not in server.log
 
 
+@pytest.mark.parametrize("write", FORMS | GLM, indirect=True)
 def test_each_value_that_the_schema_allows_reaches_the_client(write):
     for number, (schema, values) in enumerate(CASES):
         schema = for_unseen_schema(schema) if write.form == "response_format" else schema
         for value in (value for value in values if is_valid(schema, value)):
             got = write(schema, value, ask=say if number < len(CHOSEN) else whole)
-            if write.form == "XML" and number >= len(CHOSEN):
+            if write.form in ("XML", "GLM") and number >= len(CHOSEN):
                 # Only the schema tells 12 from "12" here, and it may allow both.
                 assert got is not None and xml(got) == xml(value) and is_valid(schema, got), (schema, value, got)
             else:
@@ -183,3 +220,22 @@ def test_a_key_that_an_unseen_schema_does_not_list_comes_only_after_the_required
     schema = of(a=TEXT) | {"required": ["a"]}
     got = write(schema, {"b": 1, "a": "late"})
     assert (got == {"b": 1, "a": "late"}) == (write.form != "response_format")
+
+
+def test_a_number_beyond_unseen_bounds_cannot_begin_one_with_an_exponent(write):
+    got = write(of(a=REAL | {"minimum": 0, "maximum": 1}), {"a": 5e-05})
+    assert (got == {"a": 5e-05}) == (write.form != "response_format")
+
+
+@pytest.mark.parametrize("write", ["XML"], indirect=True)
+@pytest.mark.parametrize("kind", [TEXT, {}])
+def test_an_empty_argument_needs_no_line_of_its_own(write, kind):
+    assert write(of(a=kind, b=TEXT), None, ask=say, **write.parrot.fields(SHORT_EMPTY)) == {"a": "", "b": "x"}
+
+
+@pytest.mark.parametrize("write", ["XML"], indirect=True)
+def test_a_call_that_has_too_many_readings_fails_and_is_not_changed(write):
+    schema = {"allOf": [{"anyOf": [of(**{key: WHOLE}), of(**{key: TEXT})]} for key in MANY[:7]]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    fields = scripted.options((), think=False, tools=tools, **write.parrot.fields(xml(BY_TURNS)))
+    assert "more than 64 ways" in refusal(write.server, "Go.", **fields)

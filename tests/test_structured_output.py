@@ -8,7 +8,7 @@ import pytest
 from harness import scripted
 from harness.chat import events
 from harness.scripted import PAINT, options, refusal, say, whole
-from models.scripted import only
+from models.scripted import END, IDS, only
 
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"], "additionalProperties": False}
 THOUGHT = "Let me see: Tuesday, Wednesday."
@@ -162,6 +162,18 @@ def test_a_grammar_that_turns_ambiguous_fails_its_own_request_alone(qwen):
     assert (response.status_code, "choices" in sent[0]) == (200, True)
     assert "ambiguous" in sent[-1]["error"]["message"]
     assert say(qwen, "Hi", "greeting", think=False).content == "Good morning!"
+
+
+@pytest.mark.parametrize(
+    ("value", "keyword", "size"),
+    [("<tool_response|>" * 6300, "maxLength", 100_800), (2**52, "maximum", 2**52)],
+    ids=["length", "number"],
+)
+def test_a_bound_that_is_too_large_for_a_grammar_is_checked_at_the_end(qwen, value, keyword, size):
+    messages = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": json.dumps(value)}]
+    fields = options((), think=False, logit_bias={str(IDS[END.encode()]): 100})
+    assert qwen.chat(messages, response_format=of({keyword: size}), **fields).finish_reason == "stop"
+    assert "too large for a grammar" in refusal(qwen, messages, response_format=of({keyword: size - 1}), **fields)
 
 
 def test_json_nested_thousands_deep_is_parsed(qwen):

@@ -111,6 +111,18 @@ def test_a_mention_of_the_tag_within_the_thinking_is_no_call(qwen, tools):
     assert (said.calls, said.content, said.finish) == ([], "Good morning!", "stop")
 
 
+def test_a_mention_of_the_tag_within_the_content_is_no_call(qwen):
+    bias = only("two calls", "mention") | {str(IDS[RED_WALL[0].encode()]): -SURE}
+    said = say(qwen, "Which tag?", think=False, tools=[PAINT], logit_bias=bias, max_tokens=3)
+    assert (said.content, said.calls) == ("On it.<tool_call> here, but no.", [])
+
+
+def test_a_call_in_the_wrong_form_after_content_is_put_right(qwen):
+    bias = only("two calls") | {str(ord("{")): SURE - 1, str(IDS[RED_WALL[0].encode()]): -2}
+    said = say(qwen, "Paint it.", think=False, tools=[PAINT], logit_bias=bias)
+    assert (said.content, said.arguments) == ("On it.", [RED, BLUE])
+
+
 def test_a_reply_that_is_cut_within_a_call_says_so_and_can_be_sent_back(qwen):
     for limit in range(1, 8):
         assert say(qwen, "Paint it.", "call", think=False, tools=[PAINT], max_tokens=limit).finish == "length"

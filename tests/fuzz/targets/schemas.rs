@@ -9,6 +9,7 @@ use self::constraint::schema::{Rigour, Schemas};
 
 #[path = "../../../shared/chat/src/constraint"]
 mod constraint {
+    pub mod exponent;
     pub mod lark;
     pub mod pattern;
     pub mod schema;

@@ -12,11 +12,15 @@ use std::collections::HashMap;
 use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
+use super::exponent;
 use super::shape::{Array, Kind, Length, Number, Object, Shape, Shapes, Text};
 use crate::format::{CallSyntax, Frame, Piece, Tagged, Wrapper};
 
 /// A token that no model writes. The matcher puts it wherever the grammar takes it, and also goes on without it.
 pub const FORK: &str = "<fork>";
+/// Another, which is only tried. After an argument, the grammar takes it before the [`label`] of each kind of object
+/// that the arguments can still be.
+pub const PROBE: &str = "<probe>";
 /// How many keys of an object a rule's parameter can tell apart.
 const BITS: usize = 64;
 const PRELUDE: &str = r#"%llguidance {"no_forcing": true, "ignore_once": true}
@@ -38,20 +42,34 @@ BARE_KEY: /[^\x00-\x20{}()<,][^\x00-\x1F{}]*/
 WORD: /[A-Za-z0-9_-]{1,64}/
 "#;
 
+/// Where a grammar forks.
+pub struct Forks {
+    /// The texts that come right before each fork, and right before each probe.
+    pub before_fork: String,
+    pub before_probe: String,
+    /// The most kinds of object that one tool's arguments have.
+    pub objects: usize,
+}
+
+/// What stands for the kind of object at `place` after a probe.
+pub fn label(place: usize) -> String {
+    format!("{place};")
+}
+
 /// The grammar of the JSON texts in `shape`.
 pub fn of_json(shapes: &Shapes, shape: Shape) -> String {
-    let mut lark = Lark::new(shapes, None);
+    let mut lark = Lark { is_unseen: true, ..Lark::new(shapes, None) };
     let start = lark.value(shape);
     lark.finish(&start)
 }
 
-/// The grammar of one call of any of `tools`, or of several, and the text before its forks if it has any.
+/// The grammar of one call of any of `tools`, or of several.
 pub fn of_calls(
     shapes: &Shapes,
     tools: &[(String, Shape)],
     syntax: &CallSyntax,
     several: bool,
-) -> (String, Option<String>) {
+) -> (String, Option<Forks>) {
     let mut lark = Lark::new(shapes, syntax.tagged.as_ref());
     let (mut firsts, mut nexts) = (Vec::new(), Vec::new());
     for (name, shape) in tools {
@@ -65,14 +83,21 @@ pub fn of_calls(
     }
     let more = if nexts.is_empty() { String::new() } else { format!("({})*", nexts.join(" | ")) };
     let finish = lark.terminal(format!("(GAP | GAP {} GAP) & /(?s:.+)/", frame(&syntax.finish, "WORD")));
-    let before_fork = lark.before_fork.take();
-    (lark.finish(&format!("({}) {more} {finish}?", firsts.join(" | "))), before_fork)
+    let forks = lark.before_fork.take().zip(lark.tagged).map(|(before_fork, Tagged { value, .. })| Forks {
+        before_fork,
+        before_probe: if let Some(Piece::Text(last)) = value.close.pieces().last() { last } else { &value.end[..] }
+            .into(),
+        objects: tools.iter().map(|&(_, shape)| shapes.objects(shape).count()).max().unwrap_or(0),
+    });
+    (lark.finish(&format!("({}) {more} {finish}?", firsts.join(" | "))), forks)
 }
 
 struct Lark<'a> {
     shapes: &'a Shapes,
     /// The form of a call's arguments, if that is not JSON.
     tagged: Option<&'a Tagged>,
+    /// Whether the model is not shown the schema.
+    is_unseen: bool,
     text: String,
     /// The name of each definition so far.
     names: HashMap<String, String>,
@@ -86,8 +111,8 @@ struct Lark<'a> {
 #[derive(Clone, Copy)]
 enum Members<'a> {
     Nested,
-    /// With all kinds of object that the arguments may be.
-    Arguments(&'a Tagged, Shape),
+    /// With all kinds of object that the arguments may be, and the place of this one among them.
+    Arguments(&'a Tagged, Shape, usize),
 }
 
 impl<'a> Lark<'a> {
@@ -96,6 +121,7 @@ impl<'a> Lark<'a> {
         Self {
             shapes,
             tagged,
+            is_unseen: false,
             text: PRELUDE.into(),
             names,
             values,
@@ -155,7 +181,7 @@ impl<'a> Lark<'a> {
             match kind {
                 _ if kind.is_string() && self.quote().is_some() => quoted.push(self.unescaped(kind)),
                 Kind::Literal(value) => literals.push(self.spellings(value)),
-                Kind::Number(number) => alternatives.push(self.number(number)),
+                Kind::Number(number) => alternatives.push(self.number(&number.near())),
                 Kind::Text(text) => alternatives.push(self.string(text)),
                 Kind::Array(array) => alternatives.push(self.array(array)),
                 Kind::Object(object) => {
@@ -167,7 +193,7 @@ impl<'a> Lark<'a> {
             alternatives.push(self.terminal(literals.join(" | ")));
         }
         if let Some(quote) = self.quote().filter(|_| !quoted.is_empty()) {
-            alternatives.push(format!("{} {}", literal(quote), self.up_to(&quoted, quote)));
+            alternatives.push(format!("{} {}", literal(quote), self.up_to(&quoted, quote, None)));
         }
         format!("({})", alternatives.join(" | "))
     }
@@ -196,7 +222,12 @@ impl<'a> Lark<'a> {
         if let Some(step) = number.step {
             schema["multipleOf"] = step.into();
         }
-        self.scalar(schema)
+        let plain = self.scalar(schema);
+        if number.integer {
+            return plain;
+        }
+        let scientific = exponent::within(number, self.is_unseen, |body| self.terminal(body));
+        [plain].into_iter().chain(scientific).collect::<Vec<_>>().join(" | ")
     }
 
     fn string(&mut self, text: &Text) -> String {
@@ -205,7 +236,7 @@ impl<'a> Lark<'a> {
         }
         let mut all: Vec<_> = text.patterns.iter().map(|pattern| json!({"pattern": pattern.source})).collect();
         all.push(json!({"minLength": text.length.least}));
-        all.extend(text.length.most.map(|most| json!({"maxLength": most})));
+        all.extend(text.length.near().most.map(|most| json!({"maxLength": most})));
         all.extend(text.format.map(|format| json!({"format": format})));
         self.scalar(json!({"type": "string", "allOf": all}))
     }
@@ -222,27 +253,31 @@ impl<'a> Lark<'a> {
             Kind::Literal(value) => self.spellings(value),
             Kind::Text(text) if !text.is_free() => {
                 let patterns = text.patterns.iter().map(|pattern| format!(" & {}", regex(&pattern.whole)));
-                format!("(/(?s:.{})/{})", repetitions(text.length), patterns.collect::<String>())
+                format!("(/(?s:.{})/{})", repetitions(text.length.near()), patterns.collect::<String>())
             }
             _ => "ANY".into(),
         }
     }
 
-    /// Any of `texts`, and then the first `end`.
+    /// Any of `texts` that does not begin with `short_end`, and then the first `end`.
     ///
     /// The lexer searches each intersection for a member. With `end` inside this one, that search would run through a
     /// text's whole `maxLength`. For the same reason any bytes follow a barred `end`, which settles the matter at once.
-    fn up_to(&mut self, texts: &[String], end: &str) -> String {
+    fn up_to(&mut self, texts: &[String], end: &str, short_end: Option<&str>) -> String {
         // After a text that ends in one of these, `end` would be found too early.
         let splits = end.char_indices().skip(1).map(|(at, _)| end.split_at(at));
-        let overlaps =
-            splits.filter(|(_, tail)| end.starts_with(tail)).map(|(head, _)| format!(" | {}", literal(head)));
-        let (texts, overlaps, end) = (texts.join(" | "), overlaps.collect::<String>(), literal(end));
-        self.terminal(format!(r#"(({texts}) & ~(ANY ({end} (~"")?{overlaps}))) {end}"#))
+        let overlaps: Vec<_> = splits.filter(|(_, tail)| end.starts_with(tail)).map(|(head, _)| head).collect();
+        // What begins with `end`, less so many bytes at its start.
+        let ended = |less: usize| {
+            let overlaps = overlaps.iter().map(|head| format!(" | {}", literal(&head[less..])));
+            format!(r#"({} (~"")?{})"#, literal(&end[less..]), overlaps.collect::<String>())
+        };
+        let at_once = short_end.map(|short| format!(" | {}", ended(end.len() - short.len()))).unwrap_or_default();
+        self.terminal(format!("(({}) & ~(ANY {}{at_once})) {}", texts.join(" | "), ended(0), literal(end)))
     }
 
     fn array(&mut self, array: &Array) -> String {
-        let Length { least, most } = array.length;
+        let Length { least, most } = array.length.near();
         // The first item has no comma, so it is spelled out like those of the prefix.
         let spelled = array.prefix.len().max(1);
         let first_barred = (0..=spelled).find(|&place| self.shapes[array.item(place)].is_empty());
@@ -266,9 +301,9 @@ impl<'a> Lark<'a> {
     fn arguments(&mut self, shape: Shape, close: &Frame) -> String {
         let (shapes, close) = (self.shapes, self.framed(close, "WORD"));
         let mut alternatives = Vec::new();
-        for object in shapes.objects(shape) {
+        for (place, object) in shapes.objects(shape).enumerate() {
             alternatives.push(match self.tagged {
-                Some(tagged) => self.members(object, Members::Arguments(tagged, shape), &close),
+                Some(tagged) => self.members(object, Members::Arguments(tagged, shape, place), &close),
                 None => format!("OPEN_OBJECT {} {close}", self.members(object, Members::Nested, "CLOSE_OBJECT")),
             });
         }
@@ -280,7 +315,7 @@ impl<'a> Lark<'a> {
         let shapes = self.shapes;
         let separator = match form {
             Members::Nested => "COMMA".into(),
-            Members::Arguments(tagged, _) => self.framed(&tagged.separator, "WORD"),
+            Members::Arguments(tagged, ..) => self.framed(&tagged.separator, "WORD"),
         };
         let mut listed = Vec::new();
         for property in object.listed.iter().filter(|property| !shapes[property.shape].is_empty()) {
@@ -313,6 +348,14 @@ impl<'a> Lark<'a> {
             firsts.extend((!waits).then(|| format!("{member} {rest}::0x0")));
             nexts.push(format!("{separator} {member} {rest}::_{}", if waits { &if_complete[..] } else { "" }));
         }
+        let separator = match form {
+            Members::Arguments(tagged, _, place) if tagged.is_untyped() => {
+                let probe = format!("{PROBE} {}", literal(&label(place)));
+                nexts.push(probe.clone());
+                format!("({probe} | {})", if separator.is_empty() { literal("") } else { separator })
+            }
+            _ => separator,
+        };
         if !listed.is_empty() || !unlisted.is_empty() {
             self.text += &format!("{rest}::_ : {}\n", nexts.join(" | "));
         }
@@ -333,7 +376,7 @@ impl<'a> Lark<'a> {
     fn unlisted_key(&mut self, object: &Object, bits: usize, form: Members<'_>) -> String {
         let without = |end: char| format!("BARE_KEY & ~(ANY {} ANY)", literal(&end.to_string()));
         let mut key = match form {
-            Members::Arguments(tagged, _) => without(tagged.key_end()),
+            Members::Arguments(tagged, ..) => without(tagged.key_end()),
             Members::Nested if self.quote().is_some() => without(':'),
             Members::Nested if object.patterns.is_empty() => "KEY".into(),
             Members::Nested => "UNESCAPED".into(),
@@ -351,7 +394,7 @@ impl<'a> Lark<'a> {
     /// A key and its value. `name` is the key, if it is a listed one.
     fn member(&mut self, key: &str, name: Option<&str>, shape: Shape, form: Members<'_>) -> String {
         let body = match (form, self.quote().map(literal)) {
-            (Members::Arguments(tagged, all), _) => {
+            (Members::Arguments(tagged, all, _), _) => {
                 let shapes = self.shapes;
                 let takes_text = |object: &Object| match name {
                     Some(name) => has_text(&shapes[object.value(name)]),
@@ -385,11 +428,16 @@ impl<'a> Lark<'a> {
         let (texts, mut values): (Vec<_>, Vec<_>) = kinds.iter().partition(is_unescaped);
         let texts: Vec<_> = texts.into_iter().map(|kind| self.unescaped(kind)).collect();
         if tagged.is_untyped() && kinds.iter().any(|kind| matches!(kind, Kind::Text(text) if text.is_free())) {
-            // Whatever another value would be written as is a text too.
-            values.clear();
+            // Whatever another value would be written as is a text too, unless a string within it holds the end.
+            values.retain(|kind| kind.is_container() && !tagged.value.end.contains('\n'));
         }
-        if let Some(Wrapper { open, end, close }) = tagged.string.as_ref().filter(|_| !texts.is_empty()) {
-            let (open, text, close) = (self.framed(open, key), self.up_to(&texts, end), self.framed(close, key));
+        if let Some(string @ Wrapper { open, end, close }) = tagged.string.as_ref().filter(|_| !texts.is_empty()) {
+            let mut text = self.up_to(&texts, end, string.short_end());
+            let may_be_empty = kinds.iter().any(|kind| kind.contains_scalar(&Value::from("")));
+            if let Some(short_end) = string.short_end().filter(|_| may_be_empty) {
+                text = self.terminal(format!("{text} | {}", literal(short_end)));
+            }
+            let (open, close) = (self.framed(open, key), self.framed(close, key));
             alternatives.push(format!("{open} {text} {close}"));
         }
         if !values.is_empty() {

@@ -1,5 +1,6 @@
 //! What binds a reply: a JSON schema, the schemas of tools, or a GBNF grammar.
 
+mod exponent;
 mod gbnf;
 mod lark;
 mod matcher;
@@ -11,6 +12,7 @@ mod shape;
 use sublet_domain::{Constraint, Error, Tool};
 use sublet_llama::Vocabulary;
 
+use self::matcher::Audit;
 pub use self::matcher::Matcher;
 pub use self::parser::Compiler;
 use self::schema::{Rigour, Schemas};
@@ -46,8 +48,8 @@ impl Callable {
         let mut tools: Vec<_> = tools.iter().map(read).collect();
         let shapes = schemas.shapes;
         let compile = |tools: &[(String, Shape)]| {
-            let (grammar, before_fork) = lark::of_calls(&shapes, tools, syntax, several);
-            compiler.compile(grammar, before_fork).map(Matcher::from)
+            let (grammar, forks) = lark::of_calls(&shapes, tools, syntax, several);
+            compiler.compile(grammar, forks).map(|parser| Matcher::Lark(Box::new(parser), None))
         };
         let matcher = compile(&tools).or_else(|_| {
             for tool in &mut tools {
@@ -80,8 +82,9 @@ pub fn content<'a>(
                 let example = "as when a `minItems` or `minimum` is above its maximum";
                 return Err(invalid(format!(" is matched by no value, {example}")));
             }
-            let matcher = compiler()?.compile(lark::of_json(&schemas.shapes, shape), None);
-            matcher.map(Matcher::from).map_err(|fault| invalid(format!(" has no grammar: {fault}")))
+            let parser = compiler()?.compile(lark::of_json(&schemas.shapes, shape), None);
+            let parser = parser.map_err(|fault| invalid(format!(" has no grammar: {fault}")))?;
+            Ok(Matcher::Lark(Box::new(parser), Audit::new(schemas.shapes, shape)))
         }
         Constraint::Grammar(text) => {
             let token = |name: &str| match vocabulary.tokenize(name, true).ok()?[..] {

@@ -7,12 +7,12 @@ use llguidance::toktrie::{InferenceCapabilities, SimpleVob, TokEnv, TokRxInfo, T
 use llguidance::{Matcher, ParserFactory};
 use sublet_domain::Token;
 
-use super::lark::FORK;
+use super::lark::{FORK, Forks, PROBE, label};
 
 /// How many tokens are tried one by one at a place, before the mask of all is worked out.
 const FEW_TRIALS: usize = 256;
-/// Each argument that is both a valid text and a valid value doubles the readings, and nearly all of those are alike.
-const MOST_READINGS: usize = 8;
+/// Between arguments there is at most one reading for each kind of object. With more than these the reply fails.
+const MOST_READINGS: usize = 64;
 const SPECIAL: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
 
 /// Compiles Lark grammars for one vocabulary.
@@ -25,8 +25,9 @@ struct Tokens {
     trie: TokTrie,
     /// The model's tokens by their first byte that is not blank. Those that have none are under a space.
     by_initial: Vec<Vec<Token>>,
-    /// The first id after the model's.
+    /// The first two ids after the model's.
     fork: TokenId,
+    probe: TokenId,
     /// Those in which a fork may lie. A vocabulary serves one template, so the text before forks is always the same.
     across_forks: OnceLock<Vec<Token>>,
 }
@@ -34,9 +35,11 @@ struct Tokens {
 /// A place in a grammar.
 pub struct Parser {
     start: Matcher,
-    /// The ways in which the text so far can be read. There is one, until the grammar forks.
+    /// The ways in which the text so far can be read. There is one, until the grammar forks. A value comes before a
+    /// text, as for the reader of calls.
     readings: Vec<Matcher>,
-    before_fork: Option<String>,
+    is_too_ambiguous: bool,
+    forks: Option<Forks>,
     tokens: Arc<Tokens>,
     trials: usize,
     mask: Option<SimpleVob>,
@@ -67,9 +70,9 @@ impl Compiler {
         }
         let fork = words.len() as TokenId;
         // The last stands for the end of generation. The guide decides on the real ones, of which there may be several.
-        words.extend([FORK, "."].map(|name| [&[SPECIAL], name.as_bytes()].concat()));
-        let trie = TokTrie::from(&TokRxInfo::new(fork + 2, fork + 1), &words);
-        let tokens = Arc::new(Tokens { trie, by_initial, fork, across_forks: OnceLock::new() });
+        words.extend([FORK, PROBE, "."].map(|name| [&[SPECIAL], name.as_bytes()].concat()));
+        let trie = TokTrie::from(&TokRxInfo::new(fork + 3, fork + 2), &words);
+        let tokens = Arc::new(Tokens { trie, by_initial, fork, probe: fork + 1, across_forks: OnceLock::new() });
         let factory = ParserFactory::new(&(Arc::clone(&tokens) as TokEnv), InferenceCapabilities::default(), &[]);
         let mut factory = factory.map_err(|error| error.to_string())?;
         *factory.quiet().limits_mut() = ParserLimits {
@@ -85,11 +88,19 @@ impl Compiler {
         Ok(Self { factory, tokens })
     }
 
-    /// The start of the grammar `lark`, in which each fork comes right after the text `before_fork`.
-    pub fn compile(&self, lark: String, before_fork: Option<String>) -> Result<Parser, String> {
+    /// The start of the grammar `lark`.
+    pub fn compile(&self, lark: String, forks: Option<Forks>) -> Result<Parser, String> {
         let parser = self.factory.create_parser(TopLevelGrammar::from_lark(lark));
         let (start, tokens) = (Matcher::new(Ok(parser.map_err(|error| first_line(&error))?)), Arc::clone(&self.tokens));
-        Ok(Parser { readings: vec![start.clone()], start, before_fork, tokens, trials: 0, mask: None })
+        Ok(Parser {
+            readings: vec![start.clone()],
+            is_too_ambiguous: false,
+            start,
+            forks,
+            tokens,
+            trials: 0,
+            mask: None,
+        })
     }
 }
 
@@ -116,15 +127,16 @@ impl Parser {
             return false;
         }
         (self.trials, self.mask) = (0, None);
-        let (plain, forked) = (self.ids(token, text), self.with_forks(text));
-        for mut reading in std::mem::take(&mut self.readings) {
-            let mut ways: Vec<_> = [&plain].into_iter().chain(&forked).filter(|ids| takes(&mut reading, ids)).collect();
-            ways.truncate(MOST_READINGS - self.readings.len());
-            for (mut reading, ids) in std::iter::repeat_n(reading, ways.len()).zip(ways) {
-                // A reading that fails keeps its error.
-                reading.consume_tokens(ids).ok();
-                self.readings.push(reading);
-            }
+        let forks = self.forks.iter().filter(|_| self.readings.len() > 1);
+        let probes: Vec<_> = forks.flat_map(|forks| places_after(text, &forks.before_probe)).collect();
+        let mut start = 0;
+        for end in probes {
+            self.advance(None, &text[start..end]);
+            self.merge();
+            start = end;
+        }
+        if start < text.len() {
+            self.advance(token.filter(|_| start == 0), &text[start..]);
         }
         !self.readings.is_empty() && self.fault().is_none()
     }
@@ -141,6 +153,9 @@ impl Parser {
 
     /// Why the grammar cannot be followed any further.
     pub fn fault(&self) -> Option<String> {
+        if self.is_too_ambiguous {
+            return Some(format!("a call's arguments can be read in more than {MOST_READINGS} ways"));
+        }
         self.readings.iter().find_map(Matcher::get_error).map(|cause| first_line(&cause))
     }
 
@@ -148,8 +163,8 @@ impl Parser {
     pub fn contenders(&mut self) -> Vec<Token> {
         let (tokens, mut found) = (Arc::clone(&self.tokens), Vec::new());
         self.mask().iter_set_entries(|id| found.extend((id < tokens.fork as usize).then_some(Token(id as i32))));
-        if let Some(before) = &self.before_fork {
-            let holds_fork = |&id: &TokenId| fork_places(tokens.trie.token(id), before).next().is_some();
+        if let Some(Forks { before_fork, .. }) = &self.forks {
+            let holds_fork = |&id: &TokenId| places_after(tokens.trie.token(id), before_fork).next().is_some();
             let find = || (0..tokens.fork).filter(holds_fork).map(|id| Token(id as i32)).collect();
             found.extend(tokens.across_forks.get_or_init(find));
         }
@@ -164,6 +179,34 @@ impl Parser {
         own.chain(bytes).chain([b' ']).for_each(|byte| initials[usize::from(byte)] = true);
         let groups = self.tokens.by_initial.iter().zip(initials).filter(|&(_, is_wanted)| is_wanted);
         groups.flat_map(|(group, _)| group).chain(&contenders).copied().collect()
+    }
+
+    fn advance(&mut self, token: Option<Token>, text: &[u8]) {
+        let (plain, forked) = (self.ids(token, text), self.with_forks(text));
+        for mut reading in std::mem::take(&mut self.readings) {
+            let ways: Vec<_> = forked.iter().chain([&plain]).filter(|ids| takes(&mut reading, ids)).collect();
+            for (mut reading, ids) in std::iter::repeat_n(reading, ways.len()).zip(ways) {
+                // A reading that fails keeps its error.
+                reading.consume_tokens(ids).ok();
+                self.readings.push(reading);
+            }
+        }
+        self.is_too_ambiguous |= self.readings.len() > MOST_READINGS;
+    }
+
+    /// After an argument, readings differ only in the kinds of object that are left. Drops those that add none.
+    fn merge(&mut self) {
+        let (tokens, objects) = (&self.tokens, self.forks.as_ref().map_or(0, |forks| forks.objects));
+        let probing = |place| [vec![tokens.probe], tokens.tokenize_bytes(label(place).as_bytes())].concat();
+        let mut unseen: Vec<_> = (0..objects).collect();
+        self.readings.retain_mut(|reading| {
+            let before = unseen.len();
+            if !takes(reading, &[tokens.probe]) {
+                return true;
+            }
+            unseen.retain(|&place| !takes(reading, &probing(place)));
+            unseen.len() < before
+        });
     }
 
     /// The tokens that may come next with no fork inside.
@@ -186,7 +229,7 @@ impl Parser {
 
     /// The ids of `text`, once for each place in it where a fork may lie, with the fork there.
     fn with_forks(&self, text: &[u8]) -> Vec<Vec<TokenId>> {
-        let places = self.before_fork.iter().flat_map(|before| fork_places(text, before));
+        let places = self.forks.iter().flat_map(|forks| places_after(text, &forks.before_fork));
         let forked = |at| [self.ids(None, &text[..at]), vec![self.tokens.fork], self.ids(None, &text[at..])].concat();
         places.map(forked).collect()
     }
@@ -197,7 +240,7 @@ fn takes(reading: &mut Matcher, ids: &[TokenId]) -> bool {
 }
 
 /// The places in `text` where `before` ends, which may have begun earlier.
-fn fork_places(text: &[u8], before: &str) -> impl Iterator<Item = usize> {
+fn places_after(text: &[u8], before: &str) -> impl Iterator<Item = usize> {
     (1..=text.len())
         .filter(move |&at| text[..at].ends_with(before.as_bytes()) || before.as_bytes().ends_with(&text[..at]))
 }

@@ -14,11 +14,8 @@ use super::shape::{Array, Bound, Kind, Length, Number, Object, Property, Shape, 
 const DEEPEST: usize = 64;
 const MOST_PROPERTIES: usize = 1024;
 const MOST_KEY_PATTERNS: usize = 4;
-/// The highest lower bound of a length, and the highest upper bound that is kept.
+/// The highest lower bound of a length.
 const LONGEST_LEAST: usize = 2000;
-const LONGEST_MOST: usize = 100_000;
-/// Bounds of numbers from here on are dropped. Schemas give them to say how many bits a type has.
-const HUGE: f64 = 1e15;
 const FORMATS: [&str; 4] = ["date", "time", "date-time", "uuid"];
 const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
 /// The keywords that the grammars made here cannot enforce.
@@ -302,7 +299,7 @@ impl<'a> Reader<'a> {
         // The tightest bound, where `sign` points inwards.
         let bound = |inclusive: &str, exclusive: &str, sign: f64| {
             let of_schema = |schema: &&Map<String, Value>| {
-                let at = |keyword: &str| schema.get(keyword).and_then(Value::as_f64).filter(|at| at.abs() < HUGE);
+                let at = |keyword: &str| schema.get(keyword).and_then(Value::as_f64);
                 // Draft 4 has a switch in place of a second number.
                 let switched = schema.get(exclusive).is_some_and(|switch| *switch == true);
                 [(at(inclusive), switched), (at(exclusive), true)]
@@ -323,6 +320,7 @@ impl<'a> Reader<'a> {
             }
         }
         number.integer |= number.step.is_some();
+        let Number { least, most, .. } = number.near();
         if flat.constants.is_empty() && (least.is_some() || most.is_some() || number.step.is_some()) {
             self.spend(LEXEME, place)?;
         }
@@ -443,7 +441,7 @@ impl<'a> Reader<'a> {
         if least > LONGEST_LEAST {
             self.give_up(place, &format!("has a `{}` above {LONGEST_LEAST}", keywords[0]))?;
         }
-        Ok(Length { least: least.min(LONGEST_LEAST), most: most.filter(|&most| most <= LONGEST_MOST) })
+        Ok(Length { least: least.min(LONGEST_LEAST), most })
     }
 
     fn pattern(&mut self, source: &'a str, place: &Place) -> Result<Option<Arc<Pattern>>, String> {

@@ -1,11 +1,17 @@
 //! Sets of JSON values, in a form with no references and no combinators: each is a plain union of kinds.
 
+use std::collections::HashMap;
 use std::ops::Index;
 use std::sync::Arc;
 
 use serde_json::Value;
 
 use super::pattern::Pattern;
+
+/// A grammar leaves out bounds beyond these, which are called far. It would count a length with one state for each
+/// character, and schemas give such bounds to say how many bits a type has.
+const LONGEST_NEAR: usize = 100_000;
+const FAR_NUMBER: f64 = 1e15;
 
 /// A set of values, by its place among the [`Shapes`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,7 +30,7 @@ pub enum Kind {
     Object(Object),
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct Number {
     pub integer: bool,
     pub least: Option<Bound>,
@@ -33,7 +39,7 @@ pub struct Number {
     pub step: Option<u32>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Bound {
     pub at: f64,
     pub exclusive: bool,
@@ -109,16 +115,38 @@ impl Shapes {
 
     /// Whether `value` is in `shape`, whatever its `format`.
     pub fn contains(&self, shape: Shape, value: &Value) -> bool {
-        self[shape].iter().any(|kind| match (kind, value) {
+        self.judge(shape, value, &mut HashMap::new())
+    }
+
+    /// Without the `verdicts` so far, each level of nested choices would double the work.
+    fn judge(&self, shape: Shape, value: &Value, verdicts: &mut HashMap<(Shape, *const Value), bool>) -> bool {
+        if !value.is_array() && !value.is_object() {
+            return self[shape].iter().any(|kind| kind.contains_scalar(value));
+        }
+        let case = (shape, std::ptr::from_ref(value));
+        if let Some(&verdict) = verdicts.get(&case) {
+            return verdict;
+        }
+        let verdict = self[shape].iter().any(|kind| match (kind, value) {
             (Kind::Array(array), Value::Array(items)) => {
-                let fits = |(place, item)| self.contains(array.item(place), item);
+                let fits = |(place, item)| self.judge(array.item(place), item, verdicts);
                 array.length.contains(items.len()) && items.iter().enumerate().all(fits)
             }
             (Kind::Object(object), Value::Object(fields)) => {
                 object.listed.iter().all(|property| !property.required || fields.contains_key(&property.name))
-                    && fields.iter().all(|(key, field)| self.contains(object.value(key), field))
+                    && fields.iter().all(|(key, field)| self.judge(object.value(key), field, verdicts))
             }
-            _ => kind.contains_scalar(value),
+            _ => false,
+        });
+        verdicts.insert(case, verdict);
+        verdict
+    }
+
+    pub(super) fn has_far_bounds(&self) -> bool {
+        self.0.iter().flatten().any(|kind| match kind {
+            Kind::Number(number) => number.near() != *number,
+            Kind::Text(Text { length, .. }) | Kind::Array(Array { length, .. }) => length.near() != *length,
+            Kind::Literal(_) | Kind::Object(_) => false,
         })
     }
 
@@ -144,6 +172,10 @@ impl Kind {
         matches!(self, Self::Text(_) | Self::Literal(Value::String(_)))
     }
 
+    pub(super) fn is_container(&self) -> bool {
+        matches!(self, Self::Array(_) | Self::Object(_))
+    }
+
     pub(super) fn contains_scalar(&self, value: &Value) -> bool {
         match (self, value) {
             (Self::Literal(Value::Number(one)), Value::Number(other)) => one.as_f64() == other.as_f64(),
@@ -159,7 +191,7 @@ impl Kind {
     fn is_inhabited(&self, inhabited: &[bool]) -> bool {
         match self {
             Self::Literal(_) => true,
-            Self::Number(number) => number.is_inhabited(),
+            Self::Number(number) => number.near().is_inhabited(),
             Self::Text(text) => text.length.contains(text.length.least),
             Self::Array(array) => {
                 let distinct = array.length.least.min(array.prefix.len() + 1);
@@ -171,6 +203,12 @@ impl Kind {
 }
 
 impl Number {
+    /// Without its far bounds.
+    pub(super) fn near(&self) -> Self {
+        let near = |bound: Option<Bound>| bound.filter(|bound| bound.at.abs() < FAR_NUMBER);
+        Self { least: near(self.least), most: near(self.most), ..*self }
+    }
+
     fn contains(&self, value: f64) -> bool {
         self.least.is_none_or(|least| value > least.at || value == least.at && !least.exclusive)
             && self.most.is_none_or(|most| value < most.at || value == most.at && !most.exclusive)
@@ -190,15 +228,20 @@ impl Number {
 }
 
 impl Length {
+    /// Without a far bound.
+    pub(super) fn near(self) -> Self {
+        Self { most: self.most.filter(|&most| most <= LONGEST_NEAR), ..self }
+    }
+
     pub fn contains(self, length: usize) -> bool {
         self.least <= length && self.most.is_none_or(|most| length <= most)
     }
 }
 
 impl Text {
-    /// Whether any text that is written without JSON's escapes belongs to it.
+    /// Whether its grammar takes any text that is written without JSON's escapes.
     pub fn is_free(&self) -> bool {
-        self.length == Length::default() && self.patterns.is_empty()
+        self.length.near() == Length::default() && self.patterns.is_empty()
     }
 }
 

@@ -165,6 +165,11 @@ impl Wrapper {
         let (end, close) = after.split_at(after.find([HOLE, WORD]).unwrap_or(after.len()));
         Some(Self { open: Frame(open.into()), end: end.into(), close: Frame(close.into()) })
     }
+
+    /// Where a value has lines of its own, models often give an empty one none. This then follows `open` at once.
+    pub fn short_end(&self) -> Option<&str> {
+        self.end.strip_prefix('\n').filter(|short| !short.is_empty() && self.open.0.ends_with('\n'))
+    }
 }
 
 /// A sample in which all calls and all keys look alike.

@@ -1,4 +1,4 @@
-//! Reads tool calls as they grow, in time linear in their text. A grammar has made sure of their form.
+//! Reads tool calls as they grow. A grammar has made sure of their form.
 
 use std::sync::Arc;
 
@@ -15,6 +15,7 @@ pub struct CallReader {
     callable: Callable,
     /// What has not been read yet.
     text: String,
+    has_ended: bool,
     state: State,
     /// The shape of the latest call's arguments, and how many of those it has had.
     shape: Shape,
@@ -35,6 +36,8 @@ enum State {
     Text {
         key: String,
         searched: usize,
+        /// The first end that was passed over, since the argument may be JSON that has it in a string.
+        passed: Option<usize>,
     },
     /// Within one that is known to be a string, and is sent as it comes.
     String,
@@ -64,6 +67,7 @@ impl CallReader {
             syntax,
             callable,
             text,
+            has_ended: false,
             state: State::Head,
             shape: Shape::ANY,
             arguments: 0,
@@ -77,6 +81,12 @@ impl CallReader {
         self.text += text;
         let syntax = Arc::clone(&self.syntax);
         while self.step(&syntax).is_some() {}
+    }
+
+    /// Reads what waited for more text.
+    pub fn finish(&mut self) {
+        self.has_ended = true;
+        self.push("");
     }
 
     /// Whether a call has begun.
@@ -107,9 +117,9 @@ impl CallReader {
             }
             State::Close => self.skip(&syntax.close).map(|()| State::Next)?,
             State::Between => self.between(&syntax.close, tagged?)?,
-            State::Text { key, searched } => {
-                let (key, from) = (key.clone(), std::mem::replace(searched, self.text.len()));
-                self.text_argument(key, from, tagged?)?
+            State::Text { key, searched, passed } => {
+                let (key, from, passed) = (key.clone(), std::mem::replace(searched, self.text.len()), *passed);
+                self.text_argument(key, from, passed, tagged?)?
             }
             State::String => {
                 let wrapper = tagged?.string.as_ref()?;
@@ -183,14 +193,25 @@ impl CallReader {
         };
         self.text.drain(..length);
         Some(if is_text && self.kinds(&key).any(Kind::is_string) {
-            State::Text { key, searched: 0 }
+            State::Text { key, searched: 0, passed: None }
         } else {
             State::Value { key, transcoder: Transcoder::default(), json: String::new() }
         })
     }
 
-    fn text_argument(&mut self, key: String, searched: usize, tagged: &Tagged) -> Option<State> {
+    fn text_argument(
+        &mut self,
+        key: String,
+        searched: usize,
+        mut passed: Option<usize>,
+        tagged: &Tagged,
+    ) -> Option<State> {
         let wrapper = tagged.string.as_ref()?;
+        match wrapper.short_end() {
+            Some(short_end) if self.text.starts_with(short_end) => self.text.insert(0, '\n'),
+            Some(short_end) if short_end.starts_with(&self.text) => return None,
+            _ => {}
+        }
         // No other value is longer than `False` and starts otherwise.
         let short = "False".len() + wrapper.end.len();
         let looks_like_text = self.text.len() > short
@@ -201,11 +222,27 @@ impl CallReader {
             self.send_argument(&key, "\"");
             return Some(State::String);
         }
-        let from = self.text.floor_char_boundary(searched.saturating_sub(wrapper.end.len()));
-        let end = from + self.text[from..].find(&wrapper.end)?;
+        let mut from = self.text.floor_char_boundary(searched.saturating_sub(wrapper.end.len()));
+        let end = loop {
+            let Some(end) = self.text[from..].find(&wrapper.end).map(|end| from + end) else {
+                self.state = State::Text { key: key.clone(), searched: self.text.len(), passed };
+                break passed.filter(|_| self.has_ended)?;
+            };
+            from = end + wrapper.end.len();
+            if is_string || !may_go_on_as_json(&self.text[..from]) {
+                break passed.filter(|_| !self.is_value(&key, &self.text[..end])).unwrap_or(end);
+            }
+            passed = passed.or(Some(end));
+        };
         let text: String = self.text.drain(..end).collect();
         self.add(key, if is_string { Written::Json(Value::from(text).to_string()) } else { Written::Untyped(text) });
         Some(State::Wrapper(Frame(format!("{}{}", wrapper.end, wrapper.close.0))))
+    }
+
+    /// Whether `text` spells a value, other than a string, that `key` may have.
+    fn is_value(&self, key: &str, text: &str) -> bool {
+        let value = as_value(text).and_then(|json| serde_json::from_str(&json).ok());
+        value.is_some_and(|value| self.objects().any(|one| self.callable.shapes.contains(one.value(key), &value)))
     }
 
     fn add(&mut self, key: String, value: Written) {
@@ -270,6 +307,13 @@ fn as_value(text: &str) -> Option<String> {
     let (mut transcoder, mut json) = (Transcoder::default(), String::new());
     let is_whole = transcoder.read(&format!("{text} "), None, &mut json) == text.len() && transcoder.is_done();
     (is_whole && !text.starts_with(['"', ' ', '\t', '\r', '\n'])).then_some(json)
+}
+
+/// Whether `text` is the start of an array or an object.
+fn may_go_on_as_json(text: &str) -> bool {
+    let mut json = String::new();
+    Transcoder::default().read(text, None, &mut json);
+    text.starts_with(['[', '{']) && serde_json::from_str::<Value>(&json).is_err_and(|error| error.is_eof())
 }
 
 /// The length of the part of `text` in which `end` cannot yet turn out to begin.

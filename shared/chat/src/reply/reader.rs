@@ -103,6 +103,7 @@ impl Reader {
             self.settle(self.rest, self.held.len());
         }
         self.end_character();
+        self.calls.iter_mut().for_each(CallReader::finish);
     }
 
     /// Why the content has ended, if a stop string or a line's indent has ended it.

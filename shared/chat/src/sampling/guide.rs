@@ -82,6 +82,10 @@ pub enum Phase {
         seen: usize,
     },
     Content,
+    /// The content has come to a call's tag of this length. Prose after it makes it a mention.
+    Tag {
+        length: usize,
+    },
     /// After a call within the thinking, the thinking's end tag may still come.
     Calls {
         unclosed: bool,
@@ -154,11 +158,17 @@ impl Guide {
 
     /// Takes `token` as part of the reply.
     pub(super) fn accept(&mut self, token: Token) -> Result<Reading, Error> {
-        if !self.spelling.vocabulary.is_end_of_generation(token) {
+        if self.spelling.vocabulary.is_end_of_generation(token) {
+            self.form.content.iter().try_for_each(Matcher::finish)?;
+        } else {
             self.read(token)?;
             self.end_thinking_if_spent();
         }
-        let rest = if self.is_thinking() { Channel::Thinking } else { Channel::Content };
+        let rest = match self.phase {
+            Phase::Thinking | Phase::Doubt { .. } => Channel::Thinking,
+            Phase::Tag { .. } => Channel::Calls,
+            _ => Channel::Content,
+        };
         Ok(Reading { spans: std::mem::take(&mut self.spans), rest })
     }
 
@@ -192,7 +202,11 @@ impl Guide {
     fn step(&mut self, token: Option<Token>) -> Result<bool, Error> {
         let (channel, matcher) = match (self.phase, &mut self.form.content, &mut self.form.calls) {
             (Phase::Opening { .. }, ..) => return Ok(self.open(token)),
-            (Phase::Doubt { seen }, ..) => return Ok(self.watch(seen)),
+            (Phase::Doubt { seen }, ..) => {
+                let goes_on = self.watch(seen);
+                return self.check().map(|()| goes_on);
+            }
+            (Phase::Tag { length }, ..) => return Ok(self.after_tag(length)),
             (Phase::Calls { .. }, _, Some(calls)) => (Channel::Calls, &mut calls.matcher),
             (Phase::Content, Some(content), _) => (Channel::Content, content),
             _ => return Ok(self.scan()),
@@ -258,7 +272,14 @@ impl Guide {
             }
             Cue::Call if self.is_thinking() => self.phase = Phase::Doubt { seen: 0 },
             Cue::Call if self.form.calls.as_mut().is_some_and(|calls| calls.matcher.allows(None, &self.held)) => {
-                self.phase = Phase::Calls { unclosed: false };
+                let is_tag = self.held.len() == length && matches!(self.held.last(), Some(b'>' | b']'));
+                self.phase = match &mut self.form.calls {
+                    Some(calls) if is_tag && self.phase == Phase::Content => {
+                        calls.matcher.push(None, &self.held);
+                        Phase::Tag { length }
+                    }
+                    _ => Phase::Calls { unclosed: false },
+                };
             }
             // The token that completed the trigger went on with something else.
             Cue::Call => {
@@ -266,6 +287,22 @@ impl Guide {
                 self.begin_content(None);
             }
         }
+    }
+
+    /// Tells by the text after a call's tag whether that began a call.
+    fn after_tag(&mut self, length: usize) -> bool {
+        let Some(Calls { matcher, .. }) = self.form.calls.as_mut().filter(|_| self.held.len() > length) else {
+            return false;
+        };
+        if matcher.push(None, &self.held[length..]) {
+            self.settle(Channel::Calls, self.held.len());
+            self.phase = Phase::Calls { unclosed: false };
+            return false;
+        }
+        matcher.restart();
+        self.settle(Channel::Content, length);
+        self.phase = Phase::Content;
+        true
     }
 
     fn watch(&mut self, seen: usize) -> bool {
@@ -318,7 +355,7 @@ impl Guide {
         let is_thinking = self.is_thinking();
         match (self.phase, &mut self.form.calls, &mut self.form.content) {
             (Phase::Calls { .. }, Some(calls), _) => calls.matcher.is_complete(),
-            (_, Some(Calls { demanded: Some(_), .. }), _) => false,
+            (Phase::Tag { .. }, ..) | (_, Some(Calls { demanded: Some(_), .. }), _) => false,
             (_, _, Some(content)) => !is_thinking && self.held.is_empty() && content.is_complete(),
             _ => true,
         }
@@ -380,6 +417,7 @@ impl Filter for Guide {
         let text = self.spelling.of(token);
         match (self.phase, &mut self.form.content, &mut self.form.calls) {
             (Phase::Calls { .. }, _, Some(calls)) => calls.matcher.allows(Some(token), text),
+            (Phase::Tag { .. }, _, Some(calls)) => is_prose(text) || calls.matcher.allows(Some(token), text),
             (Phase::Content, Some(content), _) => content.allows(Some(token), text),
             (Phase::Opening { .. }, Some(content), _) => {
                 let joined = [&self.held[..], text].concat();
@@ -404,6 +442,15 @@ impl Filter for Guide {
         };
         tokens.extend(self.spelling.vocabulary.ends_of_generation());
         Some(tokens)
+    }
+}
+
+/// Whether `text` goes on with a sentence or a quotation. A call in the wrong form begins otherwise, and is put right.
+fn is_prose(text: &[u8]) -> bool {
+    match text {
+        [b' ', next, ..] => next.is_ascii_alphabetic() || !next.is_ascii(),
+        [first, ..] => b"`'\",.:;!?)*\\".contains(first) || !first.is_ascii(),
+        [] => false,
     }
 }
 
