@@ -30,7 +30,7 @@ DEPTHS = 32768, 131072, 245760
 # Each part with its model.
 PARTS = {"dense": "dense", "short": "qwen", "long": "qwen", "four": "qwen", "gemma": "gemma", "profile": "qwen"}
 PARTS |= {"qwen4": "qwen4", "million": "qwen4", "disk": "qwen", "start": "qwen", "video": "qwen"}
-PARTS |= {"profile-qwen4": "qwen4"}
+PARTS |= {"profile-qwen4": "qwen4", "cold": "qwen"}
 Figures = dict[str, float]
 
 
@@ -205,14 +205,23 @@ class Benchmark:
         for model in self.rig.writers:
             self.rig.files(model)
         figures: dict[str, Figures] = {name: {} for name in programs}
+        # Each look at the card's memory takes a lock of the driver, which a start needs too.
+        interval, self.rig.meter.interval = self.rig.meter.interval, 1
         for name, (program, flags) in programs.items():
             starts = starting.Starts(self.rig, name, program, flags, figures[name])
             self.rig.attempt(f"{name} starts", partial(starts.to_health, self.args.runs))
             self.rig.attempt(f"{name} switches", partial(starts.switch, self.sized(DEPTHS[1])))
-            self.rig.attempt(f"{name} starts from a cold disk", starts.from_cold_disk)
+        self.rig.meter.interval = interval
         self.tabulate("Starting and switching", figures)
 
+    def cold_start(self) -> None:
+        starts = starting.Starts(self.rig, "sublet", self.rig.sublet_path, self.qwen_flags(1)[0], {})
+        starts.from_cold_disk()
+        self.tabulate("A cold disk", {"sublet": starts.figures})
+
     def disk_cache(self) -> Figures:
+        for model in self.rig.writers:
+            self.rig.files(model)
         figures = disk.measure(self.rig, self.qwen_flags(1)[0], self.sized(DEPTHS[1]), self.args.runs)
         self.table += ["The cache on disk", *(f"  {row:36}{value:11.1f}" for row, value in figures.items())]
         return figures
@@ -235,7 +244,7 @@ class Benchmark:
         steps |= {"gemma": self.gemma, "dense": self.dense}
         steps |= {part: partial(profiling.profile, self.rig, PARTS[part]) for part in ("profile", "profile-qwen4")}
         steps |= {"qwen4": self.qwen4, "million": self.million, "disk": self.disk_cache, "start": self.starts}
-        steps |= {"video": self.one_slot}
+        steps |= {"cold": self.cold_start, "video": self.one_slot}
         for step, part in {steps[part]: part for part in self.args.parts}.items():
             self.rig.attempt(part, step)
             self.rig.stop_servers()
