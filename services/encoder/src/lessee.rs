@@ -8,9 +8,10 @@ use futures::StreamExt;
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use sublet_domain::Error as RequestError;
 use sublet_lease::{Limits, Offer, OfferWords, Proof};
+use sublet_proto::v1::decoder_client::DecoderClient;
 use sublet_proto::v1::hold_request::{self, Step};
 use sublet_proto::v1::lease_client::LeaseClient;
-use sublet_proto::v1::{HoldRequest, HoldResponse, hold_response};
+use sublet_proto::v1::{GetStatusRequest, HoldRequest, HoldResponse, hold_response};
 use sublet_sockets::{Socket, Sockets, receive_descriptor, send_descriptor};
 use sublet_vram::{Arena, Device};
 use tokio::io::AsyncReadExt;
@@ -26,6 +27,8 @@ const RETRY: Duration = Duration::from_millis(50);
 const ATTACH_WAIT: Duration = Duration::from_secs(10);
 /// A decoder that does not confirm a release is gone or frozen. The embeddings are good either way.
 const CONFIRM_WAIT: Duration = Duration::from_secs(5);
+/// Longer than it takes a request that has waited for the start to reach its slot.
+const LULL: Duration = Duration::from_secs(1);
 
 /// One decoder's arena, mapped here.
 pub(crate) struct Attachment {
@@ -59,8 +62,21 @@ impl Lessee {
     }
 
     /// Waits until an arena is mapped.
-    pub(crate) async fn attachment(&mut self) -> Option<Arc<Attachment>> {
+    async fn attachment(&mut self) -> Option<Arc<Attachment>> {
         self.0.wait_for(Option::is_some).await.ok()?.clone()
+    }
+
+    /// Waits until the decoder serves, and has had nothing to do for a moment.
+    pub(crate) async fn lull(&mut self) -> Option<()> {
+        let mut idle = Duration::ZERO;
+        while idle < LULL {
+            tokio::time::sleep(RETRY).await;
+            let mut decoder = DecoderClient::new(self.attachment().await?.decoder.clone());
+            let status = decoder.status(GetStatusRequest::default()).await;
+            let is_idle = status.is_ok_and(|status| status.get_ref().slots.iter().all(|slot| !slot.busy));
+            idle = if is_idle { idle + RETRY } else { Duration::ZERO };
+        }
+        Some(())
     }
 
     /// Asks for the arena, and waits for the grant.

@@ -98,14 +98,15 @@ fn check_alone(config: &Config) -> Result<Forms, Error> {
     Ok(forms)
 }
 
-/// CUDA loads kernels and starts cuBLAS at first use, which the first real input should not pay for.
+/// CUDA loads kernels and starts cuBLAS at first use, which the first real input should not pay for. Nor should the
+/// request that has waited for the start, so the lease for it waits until the decoder is idle.
 async fn warm_up(preprocessor: Preprocessor, lessee: Option<Lessee>, tasks: mpsc::Sender<Task>) -> Option<()> {
     const SIDE: u32 = 256;
     let size = PictureSize { width: SIDE, height: SIDE };
     let sound = preprocessor.sample_rate().and_then(|_| preprocessor.prepare_sound(&[], TokenCount(u32::MAX)).ok());
     let picture = preprocessor.prepare(size, &vec![128; (SIDE * SIDE * 3) as usize]).ok();
     if let Some(mut lessee) = lessee {
-        lessee.attachment().await?;
+        lessee.lull().await?;
     }
     for input in [sound, picture].into_iter().flatten() {
         let (span, abandoned, (outcome, _)) = (tracing::Span::none(), CancellationToken::new(), oneshot::channel());

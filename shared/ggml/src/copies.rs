@@ -98,15 +98,23 @@ impl Stager {
         Self { free, home }
     }
 
-    /// One with buffers, if `backend` is a GPU.
-    pub fn new(backend: Backend) -> Result<Self> {
+    /// One with buffers, if `backend` is a GPU. Pinning is slow, so another thread brings them while the start goes on.
+    pub fn new(backend: Backend) -> Self {
         let stager = Self::direct();
-        for _ in (0..BUFFERS).filter(|_| backend.is_gpu()) {
-            let mut buffer = HostBuffer::new(backend);
-            buffer.resize(BUFFER_SIZE)?;
-            let _ = stager.home.send(buffer);
+        let home = stager.home.clone();
+        let pin = move || {
+            for _ in 0..BUFFERS {
+                let mut buffer = HostBuffer::new(backend);
+                match buffer.resize(BUFFER_SIZE) {
+                    Ok(()) => drop(home.send(buffer)),
+                    Err(error) => return tracing::warn!("copies of the cache will be slower: {error}"),
+                }
+            }
+        };
+        if backend.is_gpu() {
+            std::thread::spawn(pin);
         }
-        Ok(stager)
+        stager
     }
 
     /// One copy of each list of spans.

@@ -76,7 +76,7 @@ impl Context {
 
     /// Makes later snapshots hold up the caller less, on a GPU, at the price of some pinned host memory.
     pub fn stage_snapshots(&mut self) {
-        self.stager = Stager::new(self.model.backend()).unwrap_or_else(|_| Stager::direct());
+        self.stager = Stager::new(self.model.backend());
     }
 
     /// Puts a snapshot of any sequence of this context into `sequence`. After a failure that must be cleared.

@@ -114,7 +114,7 @@ impl Runner {
             computer: Computer::new(backend)?,
             buffers: Buffers::new(backend),
             scratch: Scratch::within(backend, pool_start, arena),
-            stager: Stager::new(backend)?,
+            stager: Stager::new(backend),
             stash: stash
                 .map(|pool| Stash::new(pool.clone(), Bytes::of(lent_frames * pool.strides()[1])))
                 .transpose()?,
