@@ -14,7 +14,9 @@ import pytest
 # What went wrong in the running test, and why: the text of each assertion that did not hold, or an exception.
 faults: dict[str, str] = {}
 # These would send a request to a host on the internet, or listen beyond loopback, or start tools that run commands.
-NOT_LOCAL = ("google.com", "ggml.ai", "allows_same_origin", "test_tools_", "defaults_to_localhost")
+NOT_LOCAL: tuple[str, ...] = ("google.com", "ggml.ai", "allows_same_origin", "test_tools_", "defaults_to_localhost")
+# These of the router's would download from the hub, or listen beyond loopback.
+NOT_LOCAL += ("router_download", "router_delete", "_sidecars", "router_remote_preset", "router_restricted_cors")
 
 
 def note(assertion: str) -> None:
@@ -29,7 +31,7 @@ def pytest_configure() -> None:
 
     def start_locally(server: Any, timeout_seconds: int = 60) -> None:
         # Some tests of CORS start a router only to save loading a model.
-        if not server.model_file:
+        if not server.model_file and "test_router.py" not in os.environ["PYTEST_CURRENT_TEST"]:
             name = f"{server.model_hf_repo} {server.model_hf_file}"
             kind = next((kind for kind in ("bert", "gemma", "infill", "reranker") if kind in name), "llama")
             server.model_file, server.model_hf_repo, server.model_hf_file = models[kind], None, None

@@ -31,7 +31,7 @@ from models import plain, scripted
 FILES = (
     *("basic", "chat_completion", "completion", "compat_anthropic", "compat_oai_responses", "ctx_shift", "embedding"),
     *("ignore_eos", "metrics", "security", "sleep", "slot_save", "template", "tokenize", "tool_call", "vision_api"),
-    *("infill", "rerank"),
+    *("infill", "rerank", "router"),
 )
 PICTURES_URL = "https://huggingface.co/ggml-org-dev/tinygemma3-GGUF/resolve/main/test/"
 WORK = CACHE / "suite"
@@ -86,17 +86,34 @@ def copy_suite(tree: Path, pictures_url: str) -> Path:
     return tests
 
 
-def run(side: str, server: Path, only: list[str] | None) -> None:
+def fill_hub(hub: Path, models: dict[str, Path]) -> None:
+    """A Hugging Face cache with the repositories that the router's tests expect to have been downloaded."""
+    repos = {
+        "tinygemma3-GGUF": {"tiny-Q8_0.gguf": "gemma", "mmproj-tiny.gguf": "mmproj"},
+        "test-model-stories260K": {"tiny-F32.gguf": "llama"},
+        "test-model-stories260K-infill": {"tiny-F32.gguf": "llama"},
+    }
+    for name, files in repos.items():
+        repo, commit = hub / f"models--ggml-org-dev--{name}", "0" * 40
+        for folder in "refs", f"snapshots/{commit}":
+            (repo / folder).mkdir(parents=True)
+        (repo / "refs/main").write_text(commit)
+        for file, kind in files.items():
+            shutil.copy(models[kind], repo / "snapshots" / commit / file)
+
+
+def run(side: str, server: Path, names: list[str], only: list[str] | None) -> None:
     """Adds to the side's results; a test's latest result counts."""
     folder = model_folder()
     packages = cached("suite/packages", upstream.SHA256, make_python)
-    names = {"llama": "llama", "bert": "bert", "gemma": "model", "mmproj": "mmproj"}
-    models = {kind: folder / f"{name}.gguf" for kind, name in names.items()}
+    stems = {"llama": "llama", "bert": "bert", "gemma": "model", "mmproj": "mmproj"}
+    models = {kind: folder / f"{stem}.gguf" for kind, stem in stems.items()}
     models |= {"infill": specialist("coder"), "reranker": specialist("cross-encoder")}
     settings = {
         "LLAMA_SERVER_BIN_PATH": str(server.resolve()),
         "LLAMA_SERVER_TEST_PORT_BASE": str(free_ports(1)[0]),
         "LLAMA_ARG_THREADS": "1",
+        "LLAMA_CACHE": str(WORK / side / "hub"),
         "PYTHONPATH": os.pathsep.join([".", str(packages), str(Path(__file__).parent)]),
         "SUITE_MODELS": json.dumps({kind: str(path) for kind, path in models.items()}),
         "SUITE_RESULTS": str(WORK / f"{side}.jsonl"),
@@ -109,8 +126,9 @@ def run(side: str, server: Path, only: list[str] | None) -> None:
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(QuietFiles, directory=str(folder))) as host:
         threading.Thread(target=host.serve_forever, daemon=True).start()
         tests = copy_suite(WORK / side, f"http://127.0.0.1:{host.server_port}/")
+        fill_hub(Path(settings["LLAMA_CACHE"]), models)
         pytest = [sys.executable, "-S", "-m", "pytest", "-p", "suite_plugin", "-q", "--tb=no", "-rN", "-m", "not slow"]
-        files = [f"unit/test_{name}.py" for name in FILES]
+        files = [f"unit/test_{name}.py" for name in names]
         status = subprocess.run([*pytest, *files], cwd=tests, env=environment(settings)).returncode
         host.shutdown()
     if status not in (0, 1):
@@ -147,10 +165,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("llama_server", type=Path, nargs="?", help="leave out to keep its results from the last run")
     parser.add_argument("--failed", action="store_true", help="run only the tests in which Sublet did worse last time")
+    parser.add_argument("--files", nargs="+", choices=FILES, default=FILES, metavar="NAME", help="such as router")
     args = parser.parse_args()
     if args.llama_server:
-        run("llama-server", args.llama_server, None)
-    run("sublet", binary(), list(worse(results("llama-server"), results("sublet"))) if args.failed else None)
+        run("llama-server", args.llama_server, args.files, None)
+    failed = list(worse(results("llama-server"), results("sublet"))) if args.failed else None
+    run("sublet", binary(), args.files, failed)
     sys.exit(0 if report() else 1)
 
 
