@@ -42,8 +42,8 @@ def model_flags(kind):
     return {"gemma": lambda: models.family(kind), "qwen4": models.qwen4}.get(kind, models.tiny)().flags
 
 
-def start(folder, *flags, kind="own", under=()):
-    env = {"SUBLET_LOG": "info,sublet_decoder=debug"} | (STOCK if kind == "stock" else {})
+def start(folder, *flags, kind="own", under=(), **variables):
+    env = {"SUBLET_LOG": "info,sublet_decoder=debug"} | (STOCK if kind == "stock" else {}) | variables
     return Server(*model_flags(kind), *SIZES, *DRAFTING, "--slot-save-path", folder, *flags, env=env, under=under)
 
 
@@ -120,21 +120,24 @@ def test_after_a_restart_a_request_goes_on_from_its_longest_stored_prefix(filled
 
 
 @pytest.mark.parametrize("kind", ["own", "stock"])
-def test_each_turn_is_written_by_itself_with_its_reply_and_so_outlasts_a_kill(tmp_path, kind):
+def test_a_busy_server_writes_each_turn_by_itself_with_its_reply_so_that_it_outlasts_a_kill(tmp_path, kind):
     def complete(server, prompt, length):
         body = {"prompt": prompt, "n_predict": length, "temperature": 0, "return_tokens": True, "n_probs": 1}
         return server.post("/completion", body).json()
+
+    def written_between_requests():
+        assert server.post("/completion", {"prompt": "Other", "n_predict": 1, "id_slot": 1}).ok
+        return server.log.count(WRITTEN)
 
     prompt = random.Random(1).choices(range(300, 500), k=1500)
     with start(tmp_path, "--cache-ram", 0, kind=kind) as server:
         for turn in 1, 2:
             prompt += [*complete(server, prompt, 120)["tokens"], 301]
-            wait_until(lambda turn=turn: server.log.count(WRITTEN) == turn, "the turn is written")
+            wait_until(lambda turn=turn: written_between_requests() == turn, "the turn is written")
         expected = complete(server, prompt, 1)
         kill(server)
     with start(tmp_path, kind=kind) as server:
         reply = complete(server, prompt, 120)
-    # On the stock runner so little growth waits for a quiet moment, or for the stop.
     assert reply["timings"]["prompt_n"] == 2 and server.log.count(WRITTEN) == 1
     ours, theirs = reply["completion_probabilities"][0], expected["completion_probabilities"][0]
     assert ours["id"] == theirs["id"] and abs(ours["logprob"] - theirs["logprob"]) < NOISE
@@ -158,6 +161,26 @@ def nudge(path):
     file.tensors[len(file.tensors) // 2].data.reshape(-1)[0] += 1
     file.data.flush()
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def test_a_stopped_models_conversations_in_host_memory_do_not_serve_its_edited_file(tmp_path):
+    path = Path(shutil.copy(models.tiny().model, tmp_path / "tiny.gguf"))
+    with Server("--models-dir", tmp_path, *SIZES, env={"LLAMA_CACHE": str(tmp_path)}) as server:
+
+        def cached():
+            reply = server.chat(talk("Ant", None), model="tiny")
+            assert server.post("/models/unload", {"model": "tiny"}).ok
+            wait_until(lambda: not server.services(), "it has been stopped")
+            return reply.timings["cache_n"]
+
+        assert cached() == 0 and cached() > 800
+        nudge(path)
+        assert cached() == 0
+
+
+def test_an_entry_serves_only_a_cache_that_llama_cpp_rotates_alike(filled, tmp_path):
+    with start(filled(tmp_path, "llama"), kind="llama", LLAMA_ATTN_ROT_DISABLE="1") as server:
+        assert server.chat(talk("Ant", None)).timings["cache_n"] == 0
 
 
 def test_an_entry_serves_only_the_same_weights_mmproj_adapters_and_cache_types(tmp_path):

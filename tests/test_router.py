@@ -281,6 +281,13 @@ def test_a_model_keeps_its_own_files_and_a_preset_s_alias_beats_a_download_s(pla
         assert server.chat("Hi", model=alias).body["model"] == "tuned"
 
 
+def test_a_download_that_a_preset_stands_for_is_not_listed_and_still_answers(place, tmp_path):
+    (preset := tmp_path / "models.ini").write_text(f"[short]\nhf-repo = {CACHED}\ndedup-cache-models = 1\n")
+    with router(place, "--models-preset", preset, "--no-mmproj") as server:
+        assert server.chat("Hi", model=CACHED).body["model"] == CACHED
+        assert "short" in listed(server) and CACHED not in listed(server)
+
+
 def test_only_the_two_models_that_were_stopped_last_keep_their_conversations(place):
     def memory_files():
         inodes = set()

@@ -51,6 +51,8 @@ pub struct Listing {
     pub path: Option<PathBuf>,
     /// Whether it has an mmproj.
     pub has_mmproj: bool,
+    /// Whether callers' lists leave it out. It still answers to its names.
+    pub is_hidden: bool,
     /// The flags that it has besides the server's.
     pub arguments: Vec<String>,
     /// Whether it is loaded.
@@ -113,6 +115,11 @@ impl Switchboard {
 
     pub(crate) async fn list(&self, reload: bool) -> Result<Vec<Listing>, Error> {
         self.ask(|reply| Order::List { reload, reply }).await
+    }
+
+    /// The list as callers get it.
+    pub(crate) async fn shown(&self, reload: bool) -> Result<Vec<Listing>, Error> {
+        Ok(self.list(reload).await?.into_iter().filter(|listing| !listing.is_hidden).collect())
     }
 
     pub(crate) async fn ask<T>(&self, order: impl FnOnce(Reply<T>) -> Order) -> Result<T, Error> {

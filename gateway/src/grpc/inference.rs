@@ -71,7 +71,7 @@ impl Service {
             let status = if self.0.is_sleeping() { "sleeping" } else { "loaded" }.into();
             return Ok(vec![v1::ListedModel { name, aliases, status, error: String::new() }]);
         };
-        let listed = switchboard.list(reload).await?.into_iter().map(|listing| v1::ListedModel {
+        let listed = switchboard.shown(reload).await?.into_iter().map(|listing| v1::ListedModel {
             status: listing.status().into(),
             error: listing.failure().unwrap_or_default().into(),
             name: listing.name,

@@ -115,9 +115,8 @@ impl Conversation {
 
     /// Takes a part of a type that is not known here.
     pub fn unknown(&mut self, part: &Field) -> Result<Part, Error> {
-        let kind: String = part.get::<&str>("type")?.chars().take(60).collect();
         // The cause may be logged.
-        let kind = format!("{kind:.60}");
+        let kind: String = part.get::<&str>("type")?.chars().take(60).collect();
         Ok(self.unshowable(&format!("a part of the type {kind:?} cannot be shown to this model"), part))
     }
 

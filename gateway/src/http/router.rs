@@ -84,7 +84,7 @@ fn props(switchboard: &Switchboard) -> Response {
 }
 
 async fn list(State(switchboard): State<Switchboard>, Query(query): Parameters) -> Answer<Json<Value>> {
-    let listings = switchboard.list(query.get("reload").is_some_and(|reload| !reload.is_empty())).await?;
+    let listings = switchboard.shown(query.get("reload").is_some_and(|reload| !reload.is_empty())).await?;
     Ok(Json(json!({ "object": "list", "data": join_all(listings.iter().map(entry)).await })))
 }
 

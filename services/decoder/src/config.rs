@@ -141,8 +141,9 @@ pub struct StorageConfig {
     pub limit: Bytes,
     /// A memfd that the launcher keeps while the model sleeps.
     pub memory: Option<Arc<File>>,
-    /// Every file whose weights bear on the cache, in a fixed order, each with the flag that names it.
-    pub files: Vec<(&'static str, PathBuf)>,
+    /// Every file whose weights bear on the cache, in a fixed order, each with the flag that names it and a hash of
+    /// samples of it.
+    pub files: Vec<(&'static str, PathBuf, String)>,
     /// The launcher's stamps of those files. They differ if a file does, for as long as the launcher runs.
     pub stamps: String,
     /// The encoder's settings that bear on a picture's embeddings.

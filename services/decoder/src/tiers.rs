@@ -18,7 +18,7 @@ const OWN_LAYOUT: u32 = 1;
 pub type Stamps = Vec<io::Result<Stamp>>;
 
 pub fn stamps(config: &StorageConfig) -> Stamps {
-    config.files.iter().filter(|_| config.folder.is_some()).map(|(_, path)| Stamp::of(path)).collect()
+    config.files.iter().filter(|_| config.folder.is_some()).map(|(_, path, _)| Stamp::of(path)).collect()
 }
 
 pub struct Tiers {
@@ -64,8 +64,8 @@ impl Tiers {
         });
         let disk = storage.folder.clone().map(Folder::new).and_then(|folder| {
             let mut description = settings.clone();
-            for ((flag, path), stamp) in storage.files.iter().zip(stamps) {
-                let hash = stamp.map_err(Into::into).and_then(|stamp| folder.hash_of(path, &stamp));
+            for ((flag, path, samples), stamp) in storage.files.iter().zip(stamps) {
+                let hash = stamp.map_err(Into::into).and_then(|stamp| folder.hash_of(path, &stamp, samples));
                 let hash =
                     hash.inspect_err(|error| tracing::warn!("{folder} is not used: {}: {error}", path.display()));
                 description += &format!("{flag} {}\n", hash.ok()?);

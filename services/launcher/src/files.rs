@@ -84,14 +84,19 @@ impl Files {
         Ok(Self { model, shards, mmproj, draft, stamps })
     }
 
-    /// Each file, with the flag that names it.
-    pub fn all(&self) -> Vec<(&'static str, PathBuf)> {
-        self.stamps.iter().map(|(kind, path, _)| (kind.flag(), path.clone())).collect()
+    /// Each file, with the flag that names it and the hash of its samples.
+    pub fn all(&self) -> Vec<(&'static str, PathBuf, String)> {
+        self.stamps.iter().map(|(kind, path, stamp)| (kind.flag(), path.clone(), stamp.content.clone())).collect()
     }
 
-    /// A text that differs for any other files.
+    /// A text that differs for any other files. An edit may miss the samples and put the file's time back, but it cannot
+    /// set the time of the inode's last change.
     pub fn stamps(&self) -> String {
-        format!("{:?}", self.stamps)
+        let changed = |path: &Path| path.metadata().map(|status| (status.ctime(), status.ctime_nsec())).ok();
+        format!(
+            "{:?}",
+            Vec::from_iter(self.stamps.iter().map(|(kind, path, stamp)| (kind, path, stamp, changed(path))))
+        )
     }
 
     /// Fails unless the files that `services` load are those that the plan was made for.

@@ -36,10 +36,13 @@ impl Snapshot {
         Self { copy, extent }
     }
 
-    /// The version of llama.cpp, which lays the bytes out.
+    /// What gives the bytes their meaning: the version of llama.cpp, and its variable that keeps a quantized cache from
+    /// being rotated. llama.cpp checks neither when it reads them.
     pub fn format() -> String {
         // SAFETY: it returns a terminated string that is never freed.
-        unsafe { std::ffi::CStr::from_ptr(sys::llama_version()) }.to_string_lossy().into_owned()
+        let version = unsafe { std::ffi::CStr::from_ptr(sys::llama_version()) }.to_string_lossy();
+        let rotation = std::env::var_os("LLAMA_ATTN_ROT_DISABLE").map(|value| format!(" unrotated {value:?}"));
+        format!("{version}{}", rotation.unwrap_or_default())
     }
 
     /// Its bytes.

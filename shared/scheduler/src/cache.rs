@@ -107,7 +107,7 @@ pub trait Cache {
     }
 
     /// An idle conversation that is worth writing now. From here on it counts as written.
-    fn export_unwritten(&mut self, ledger: &mut Ledger, is_quiet: bool) -> Option<Conversation<CopyId>>;
+    fn export_unwritten(&mut self, ledger: &mut Ledger, flushes: bool) -> Option<Conversation<CopyId>>;
 
     /// All that an idle slot holds.
     fn export(&mut self, ledger: &mut Ledger, slot: usize) -> Conversation<CopyId>;

@@ -32,20 +32,22 @@ impl Stamp {
 }
 
 impl Folder {
-    /// The hash of a file, if it still has the stamp that it had before it was loaded.
-    pub fn hash_of(&self, path: &Path, loaded: &Stamp) -> Result<Key> {
+    /// The hash of a file, if it still has the stamp that it had before it was loaded. `samples` stands for some of its
+    /// bytes: in two read-only images with fixed times, different files can have one stamp.
+    pub fn hash_of(&self, path: &Path, loaded: &Stamp, samples: &str) -> Result<Key> {
+        let known_as = format!("{} {samples}", loaded.0);
         let (file, medium) = (File::open(path)?, self as &dyn Medium);
         let check = || (Stamp::from_status(&file.metadata()?) == *loaded).then_some(()).ok_or(Error::Changed);
         check()?;
         // An index that fails only costs time here, and is logged when a conversation needs it.
-        if let Ok(Some(hash)) = medium.query(|index| index.file_hash(&loaded.0)) {
+        if let Ok(Some(hash)) = medium.query(|index| index.file_hash(&known_as)) {
             return Ok(hash);
         }
         let began = Instant::now();
         let hash = hash(&file)?;
         check()?;
         tracing::info!("hashed {} for {self} in {:.1?}", path.display(), began.elapsed());
-        let _ = medium.change(|index| index.set_file_hash(&loaded.0, hash));
+        let _ = medium.change(|index| index.set_file_hash(&known_as, hash));
         Ok(hash)
     }
 }

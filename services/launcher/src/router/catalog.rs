@@ -30,6 +30,8 @@ pub struct Entry {
     pub path: Option<PathBuf>,
     pub has_mmproj: bool,
     pub loads_at_start: bool,
+    /// Whether it is a download that a preset stands for.
+    pub is_hidden: bool,
     hides_cached_copy: bool,
 }
 
@@ -65,7 +67,9 @@ impl Catalog {
         }
         let presets = catalog.0.values().filter(|entry| entry.source == "preset" && entry.hides_cached_copy);
         let hidden: Vec<_> = presets.filter_map(|entry| entry.path.clone()).collect();
-        catalog.0.retain(|_, it| it.source != "cache" || it.path.as_ref().is_none_or(|path| !hidden.contains(path)));
+        for entry in catalog.0.values_mut().filter(|entry| entry.source == "cache") {
+            entry.is_hidden = entry.path.as_ref().is_some_and(|path| hidden.contains(path));
+        }
         catalog.settle_names().map_err(Error::Flags)?;
         Ok(catalog)
     }

@@ -128,7 +128,8 @@ impl<'a> Driver<'a> {
 
     fn resolve(&self, model: &str) -> Result<String, Error> {
         self.catalog.resolve(model).cloned().ok_or_else(|| {
-            let known = Vec::from_iter(self.catalog.0.keys().map(String::as_str)).join(", ");
+            let shown = self.catalog.0.iter().filter(|(_, entry)| !entry.is_hidden);
+            let known = Vec::from_iter(shown.map(|(name, _)| name.as_str())).join(", ");
             let problem = match model {
                 "" => "model name is missing from the request".into(),
                 _ => format!("model '{model:.200}' not found"),
@@ -187,6 +188,7 @@ impl<'a> Driver<'a> {
             source: entry.source,
             path: entry.path.clone(),
             has_mmproj: entry.has_mmproj,
+            is_hidden: entry.is_hidden,
             arguments: entry.own.without_secrets(),
             presence: match self.served(name) {
                 Ok(served) if self.is_loaded(name) => Presence::Loaded(served),

@@ -28,9 +28,9 @@ impl Scheduler {
         self.cache.has_unwritten(&self.ledger)
     }
 
-    /// One of those conversations, if it is worth writing now. When the server `is_quiet`, each is.
-    pub fn export_unwritten(&mut self, is_quiet: bool) -> Option<Export> {
-        let export = self.cache.export_unwritten(&mut self.ledger, is_quiet).map(|it| self.ledger.pin(it));
+    /// One of those conversations, if it is worth writing now. When the caller `flushes`, each is.
+    pub fn export_unwritten(&mut self, flushes: bool) -> Option<Export> {
+        let export = self.cache.export_unwritten(&mut self.ledger, flushes).map(|it| self.ledger.pin(it));
         (0..self.config.slots).for_each(|slot| self.thin(slot));
         export
     }

@@ -280,8 +280,8 @@ impl Cache for Unified {
         ledger.slots.iter().chain(self.parked.iter().map(|parked| &parked.slot)).any(Slot::is_unwritten)
     }
 
-    fn export_unwritten(&mut self, ledger: &mut Ledger, is_quiet: bool) -> Option<Conversation<CopyId>> {
-        self.next_unwritten(ledger, is_quiet)
+    fn export_unwritten(&mut self, ledger: &mut Ledger, flushes: bool) -> Option<Conversation<CopyId>> {
+        self.next_unwritten(ledger, flushes)
     }
 
     fn export(&mut self, ledger: &mut Ledger, slot: usize) -> Conversation<CopyId> {

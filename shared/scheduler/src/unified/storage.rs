@@ -20,10 +20,10 @@ impl Unified {
         conversation(&ledger.slots[slot], whole)
     }
 
-    /// Each time it is copied and written whole. So a busy server waits until a conversation has grown by a quarter,
-    /// which keeps all that is written within five times its size.
-    pub(super) fn next_unwritten(&mut self, ledger: &mut Ledger, is_quiet: bool) -> Option<Conversation<CopyId>> {
-        let is_due = |held: &Slot| held.is_unwritten() && (is_quiet || held.read >= held.written + held.written / 4);
+    /// Each time it is copied and written whole. So between two flushes a conversation waits until it has grown by a
+    /// quarter, which keeps all that is so written within five times its size.
+    pub(super) fn next_unwritten(&mut self, ledger: &mut Ledger, flushes: bool) -> Option<Conversation<CopyId>> {
+        let is_due = |held: &Slot| held.is_unwritten() && (flushes || held.read >= held.written + held.written / 4);
         if let Some(parked) = self.parked.iter_mut().find(|parked| is_due(&parked.slot)) {
             parked.slot.written = parked.slot.read;
             return Some(conversation(&parked.slot, Some(parked.copy)));

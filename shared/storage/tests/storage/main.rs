@@ -197,11 +197,11 @@ fn a_files_hash_follows_every_byte_and_nothing_else() {
         fs::write(place.path().join("new"), bytes).unwrap();
         fs::rename(place.path().join("new"), &path).unwrap();
         let stamp = Stamp::of(&path).unwrap();
-        (folder.hash_of(&path, &stamp).unwrap(), stamp)
+        (folder.hash_of(&path, &stamp, "").unwrap(), stamp)
     };
     let (first, stamp) = hash_of(&bytes);
     assert_eq!(hash_of(&bytes).0, first);
     bytes[1_234_567] = 2;
     assert_ne!(hash_of(&bytes).0, first);
-    assert!(matches!(folder.hash_of(&path, &stamp), Err(Error::Changed)));
+    assert!(matches!(folder.hash_of(&path, &stamp, ""), Err(Error::Changed)));
 }

@@ -16,10 +16,10 @@ use sublet_scheduler::{Scheduler, Source};
 pub use self::bench::Bench;
 pub use self::errand::{Deed, Errand, SlotResult};
 use self::loads::Loads;
-use self::writer::{Pace, Writer};
+use self::writer::{Pace, SHARE, Writer};
 use crate::tiers::Tiers;
 
-/// With no request for this long, all that is unwritten is worth writing.
+/// With no request for this long, all that is unwritten is worth writing. A busy server writes it no more often.
 const QUIET: Duration = Duration::from_secs(2);
 
 pub struct Archive {
@@ -31,6 +31,8 @@ pub struct Archive {
     /// More conversations than this are not held for a disk that is slow.
     most_pending: usize,
     last_request: Instant,
+    /// When a busy server can next afford to write all that is unwritten.
+    next_flush: Instant,
     cache_ram: Bytes,
     /// What is left of that for the conversations of before the last sleep.
     left_for_older: Bytes,
@@ -55,6 +57,7 @@ impl Archive {
             errands: Vec::new(),
             most_pending: slots + 2,
             last_request: Instant::now(),
+            next_flush: Instant::now(),
             cache_ram,
             left_for_older: cache_ram,
         })
@@ -100,7 +103,7 @@ impl Archive {
         self.loads.tend(bench);
         self.writer.tend(bench);
         self.run_errands(bench);
-        self.write_unwritten(bench, self.last_request.elapsed() >= QUIET);
+        self.write_what_is_due(bench);
         let left = self.cache_ram.saturating_sub(bench.scheduler().host_memory());
         if self.tiers.has_slept && left < self.left_for_older {
             self.left_for_older = left;
@@ -108,9 +111,19 @@ impl Archive {
         }
     }
 
-    fn write_unwritten(&mut self, bench: &mut Bench<'_>, is_quiet: bool) {
+    /// The stock runner copies a whole conversation each time, so its small steps get only a share of a busy engine.
+    fn write_what_is_due(&mut self, bench: &mut Bench<'_>) {
+        let (began, pending) = (Instant::now(), self.writer.pending());
+        let flushes = began >= self.next_flush || self.last_request.elapsed() >= QUIET;
+        self.write_unwritten(bench, flushes);
+        if flushes && self.writer.pending() > pending {
+            self.next_flush = Instant::now() + QUIET.max(began.elapsed() * SHARE);
+        }
+    }
+
+    fn write_unwritten(&mut self, bench: &mut Bench<'_>, flushes: bool) {
         while self.owes(bench.scheduler()) && self.writer.pending() < self.most_pending {
-            let Some(Some(export)) = bench.change(|scheduler, _| scheduler.export_unwritten(is_quiet)) else { return };
+            let Some(Some(export)) = bench.change(|scheduler, _| scheduler.export_unwritten(flushes)) else { return };
             self.writer.store(bench, export, Pace::BesideReplies, Tiers::shelf);
         }
     }

@@ -16,7 +16,7 @@ use super::bench::Bench;
 use crate::tiers::Tiers;
 
 /// Beside running requests, copying pages for the disk takes one part in this many of the engine's time.
-const SHARE: u32 = 100;
+pub const SHARE: u32 = 100;
 /// However long a copy has taken, the next waits for no more work than this.
 const MOST_DEBT: Duration = Duration::from_secs(2);
 /// The same failure is logged once in this time.
