@@ -4,8 +4,8 @@ import ctypes
 import subprocess
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -17,6 +17,11 @@ def describe() -> str:
     command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
     name, driver, generation, lanes = subprocess.check_output(command, text=True).strip().split(", ")
     return f"{name}, driver {driver}, PCIe {generation} x{lanes}"
+
+
+def free_mib() -> int:
+    command = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
+    return int(subprocess.check_output(command, text=True))
 
 
 def succeed(status: int) -> None:
@@ -58,6 +63,15 @@ class Meter:
             used = self.now()
             self.peak = max(self.peak, used)
             time.sleep(self.interval)
+
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        """Each look at the card's memory takes a lock of the driver, which a start needs too."""
+        interval, self.interval = self.interval, 1
+        try:
+            yield
+        finally:
+            self.interval = interval
 
     def reset(self) -> None:
         self.peak = self.now()

@@ -133,7 +133,7 @@ STAGES = {
 
 
 def check(rig: Rig, stages: list[str]) -> None:
-    rig.write_models({model for stage in stages for model in STAGES[stage][1].split()})
+    rig.models.order(model for stage in stages for model in STAGES[stage][1].split())
     for stage in stages:
         STAGES[stage][0](rig)
         rig.stop_servers()

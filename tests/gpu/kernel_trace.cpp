@@ -1,4 +1,4 @@
-// Logs every CUDA kernel and copy of a process, CUDA graphs included, as "start_ns end_ns name grid" lines.
+// Logs every CUDA kernel and copy of a process, CUDA graphs included, as "start_ns end_ns name grid launch" lines.
 //
 //   g++ -O2 -shared -fPIC -I$CUDA/include kernel_trace.cpp -L$CUDA/lib -l:libcupti.so.13 -o kernel_trace.so
 //   KERNEL_TRACE=folder CUDA_INJECTION64_PATH=$PWD/kernel_trace.so sublet ...
@@ -25,10 +25,11 @@ static void CUPTIAPI write_buffer(CUcontext, uint32_t, uint8_t * buffer, size_t,
     for (CUpti_Activity * record = nullptr; cuptiActivityGetNextRecord(buffer, used, &record) == CUPTI_SUCCESS;) {
         if (record->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) {
             const auto * kernel = reinterpret_cast<CUpti_ActivityKernel10 *>(record);
-            fprintf(file, "%lu %lu %.96s %dx%dx%d\n", kernel->start, kernel->end, kernel->name, kernel->gridX, kernel->gridY, kernel->gridZ);
+            fprintf(file, "%lu %lu %.96s %dx%dx%d %u\n", kernel->start, kernel->end, kernel->name, kernel->gridX, kernel->gridY,
+                    kernel->gridZ, kernel->correlationId);
         } else if (record->kind == CUPTI_ACTIVITY_KIND_MEMCPY) {
             const auto * copy = reinterpret_cast<CUpti_ActivityMemcpy6 *>(record);
-            fprintf(file, "%lu %lu copy_kind_%d %lu\n", copy->start, copy->end, copy->copyKind, copy->bytes);
+            fprintf(file, "%lu %lu copy_kind_%d %lu %u\n", copy->start, copy->end, copy->copyKind, copy->bytes, copy->correlationId);
         }
     }
     fflush(file);
@@ -43,7 +44,7 @@ extern "C" int InitializeInjection() {
         return 0;
     }
     std::thread([] {
-        for (;; std::this_thread::sleep_for(std::chrono::seconds(1))) {
+        for (;; std::this_thread::sleep_for(std::chrono::milliseconds(250))) {
             cuptiActivityFlushAll(0);
         }
     }).detach();

@@ -2,32 +2,18 @@
 
 import argparse
 import json
-import subprocess
+import os
 import sys
 import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from gpu import card
+from gpu.model_files import ModelFiles
 from gpu.servers import Json, Server
-
-# What writes each model: for a card, and for a rehearsal on the CPU. The slice is Qwen3.6-35B-A3B at full width with
-# four layers, whose output depends on its context. The tiny one is that of the CPU's tests.
-TINY = "shaped --tiny --residual-gain 1 --draft-dims 32"
-MODELS = {
-    "slice": ("shaped --layers 4 --residual-gain 1 --mixed-experts", TINY),
-    "formats": ("shaped --layers 16 --mixed-experts --hollow", TINY),
-    "tiny": (TINY, TINY),
-    "qwen": ("shaped", "shaped --tiny"),
-    "dense": ("shaped --dense --merged --hollow", "shaped --tiny --dense --merged --hollow"),
-    "qwen4": ("qwen4", "qwen4 --tiny"),
-    "deep-qwen4": ("qwen4 --small --layers 32 --large-encoder --residual-gain 0.3", "qwen4 --tiny"),
-    "small-qwen4": ("qwen4 --small --residual-gain 0.5", "qwen4 --tiny --residual-gain 0.5"),
-    "gemma": ("gemma", "gemma --small"),
-}
 
 
 def argument_parser(description: str | None, seconds: int) -> argparse.ArgumentParser:
@@ -47,59 +33,57 @@ class Rig:
         self.on_cpu: bool = args.cpu
         self.work: Path = args.work.absolute() / ("cpu" if args.cpu else "card")
         self.out: Path = args.out or self.work
-        self.name, self.began, self.meter = name, time.monotonic(), card.Meter(args.cpu)
+        # Each command's files have a name of their own.
+        self.name = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        self.began, self.is_late, self.meter = time.monotonic(), False, card.Meter(args.cpu)
         self.servers: list[Server] = []
-        self.writers: dict[str, list[subprocess.Popen[bytes]]] = {}
         self.results: Json = {"device": "CPU" if args.cpu else card.describe()}
         self.failed: list[str] = []
         for folder in self.work, self.out:
             folder.mkdir(parents=True, exist_ok=True)
+        self.models = ModelFiles(self.work, args.cpu)
         self.say(self.results["device"])
 
     def say(self, *words: object) -> None:
         print(f"[{time.monotonic() - self.began:3.0f} s]", *words, flush=True)
 
-    def write_models(self, names: Iterable[str]) -> None:
-        """Starts on all at once. Those from an earlier run stay."""
-        for name in names:
-            if not (self.work / name / "whole").exists():
-                script, *options = MODELS[name][self.on_cpu].split()
-                command = [sys.executable, "-m", f"models.{script}", str(self.work / name), *options]
-                shares = [["--only", "model"], ["--only", "mmproj"]] if script in ("shaped", "qwen4") else [[]]
-                self.writers[name] = [subprocess.Popen([*command, *share]) for share in shares]
+    def file(self, ending: str) -> Path:
+        return self.out / f"{self.name}{ending}"
+
+    def sized(self, tokens: int) -> int:
+        return tokens // 64 if self.on_cpu else tokens
 
     def files(self, name: str, vision: bool = True) -> str:
         """A model's flags, once it is written."""
-        folder = self.work / name
-        if any(writer.wait() for writer in self.writers.get(name, [])):
-            raise RuntimeError(f"the model {name} could not be written")
-        (folder / "whole").touch()
+        folder = self.models.folder(name)
         return f"-m {folder}/model.gguf" + f" --mmproj {folder}/mmproj.gguf" * vision
 
     @property
     def device_flags(self) -> str:
         return "--device none -t 1" if self.on_cpu else "--device CUDA0"
 
-    def start(self, program: Path, flags: str, env: Mapping[str, str] | None = None) -> Server:
-        log = self.work / f"{self.name}-{len(self.servers)}.log"
-        self.servers.append(Server(program, f"{flags} {self.device_flags}", log, env))
+    def start(self, program: Path, flags: str, env: Mapping[str, str] | None = None, device: bool = True) -> Server:
+        """Without `device` the flags name one."""
+        log = self.work / f"{self.name}-server-{len(self.servers)}.log"
+        self.servers.append(Server(program, f"{flags} {self.device_flags * device}", log, env))
         return self.servers[-1]
 
-    def sublet(self, flags: str, env: Mapping[str, str] | None = None) -> Server:
-        return self.start(self.sublet_path, f"{flags} --metrics", env)
+    def sublet(self, flags: str, env: Mapping[str, str] | None = None, device: bool = True) -> Server:
+        return self.start(self.sublet_path, f"{flags} --metrics", env, device)
 
-    def attempt(self, name: str, part: Callable[[], object]) -> None:
-        """Runs a part and saves what it gives. A failure is noted, and costs no other part."""
+    def attempt(self, name: str, part: Callable[[], object]) -> bool:
+        """Runs a part, saves what it gives, and says whether it went well. A failure costs no other part."""
         try:
-            self.results[name] = part()
-            self.say(f"{name}: done", json.dumps(self.results[name])[:600])
+            self.results[name], went_well = part(), True
+            self.say(f"{name}: done", "" if self.results[name] is None else json.dumps(self.results[name])[:600])
         except Exception:
-            self.results[name] = {"failed": traceback.format_exc()}
+            self.results[name], went_well = {"failed": traceback.format_exc()}, False
             self.failed.append(name)
             self.say(f"{name}: FAILED\n{traceback.format_exc(limit=-2)[-1800:]}")
-        (self.out / f"{self.name}.json").write_text(json.dumps(self.results, indent=1))
+        self.file(".json").write_text(json.dumps(self.results, indent=1))
         logs = (server.log.read_text(errors="replace")[-300_000:] for server in self.servers)
-        (self.out / f"{self.name}.log").write_text("\n".join(logs))
+        self.file(".log").write_text("\n".join(logs))
+        return went_well
 
     def stop_servers(self) -> None:
         for server in self.servers:
@@ -114,6 +98,7 @@ class Rig:
         def watch() -> None:
             if not done.wait(seconds):
                 self.failed.append("the time limit")
+                self.is_late = True
                 while not done.wait(0.2):
                     for server in list(self.servers):
                         server.process.kill()
@@ -124,5 +109,6 @@ class Rig:
         finally:
             done.set()
             self.stop_servers()
+            self.models.close()
         self.say(f"FAILED: {', '.join(self.failed)}" if self.failed else "nothing failed")
         sys.exit(bool(self.failed))

@@ -1,5 +1,6 @@
 """Starts Sublet and llama-server, and talks to them."""
 
+import json
 import os
 import random
 import re
@@ -65,7 +66,7 @@ class Server:
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.stop()
                 raise RuntimeError("\n".join(["no start:", *self.log.read_text(errors="replace").splitlines()[-12:]]))
-            time.sleep(0.1)
+            time.sleep(0.03)
         return self
 
     def stop(self) -> None:
@@ -109,6 +110,17 @@ class Server:
         return self.post(
             "/v1/chat/completions", {"messages": messages, "max_tokens": tokens, "temperature": 0} | fields
         )
+
+    def speed(self, content: str, tokens: int, **fields: object) -> float:
+        """Of a streamed reply, in tokens a second from its first token to its last."""
+        body = {"messages": [{"role": "user", "content": content}], "max_tokens": tokens, "temperature": 0} | fields
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        with requests.post(self.url + "/v1/chat/completions", json=body, stream=True, timeout=120) as response:
+            response.raise_for_status()
+            lines = [(time.perf_counter(), line) for line in response.iter_lines(None)]
+        events = [(at, json.loads(line[5:])) for at, line in lines if line.startswith(b"data: {")]
+        times = [at for at, event in events if any(choice["delta"].get("content") for choice in event["choices"])]
+        return float((events[-1][1]["usage"]["completion_tokens"] - 1) / (times[-1] - times[0]))
 
     def service(self, name: str) -> psutil.Process:
         """One of Sublet's services."""

@@ -1,6 +1,6 @@
 """Write a synthetic text model with the shapes and formats of Gemma 4 26B-A4B in Q4_K_M, for measuring speed.
 
-Like the shaped Qwen it counts upward through its vocabulary, so it has an output head beside the embedding table, where
+Like the shaped Qwen it gives each word one successor, so it has an output head beside the embedding table, where
 the real model reads that table twice. `python -m models.gemma FOLDER` writes 15 GB.
 """
 
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from gguf import GGMLQuantizationType as Q
 
-from models.shaped import FIRST_WORD, Writer, add_vocabulary, dense, quantized
+from models.shaped import Writer, add_vocabulary, dense, quantized, tables
 
 BRANCH_GAIN = 0.004
 
@@ -72,9 +72,7 @@ def write_model(path: Path, s: Shape) -> None:
     out.file.add_final_logit_softcapping(30)
     add_vocabulary(out.file, s.vocab)
 
-    embedding = quantized(Q.Q6_K, (s.vocab, s.width), unique=True)
-    head = np.roll(embedding, 1, axis=0)
-    head[:FIRST_WORD] = 0
+    embedding, head = tables(quantized(Q.Q6_K, (s.vocab, s.width), unique=True), Q.Q6_K, shuffled=s != SMALL)
     out.put("token_embd.weight", embedding, Q.Q6_K)
     out.put("output.weight", head, Q.Q6_K)
     out.put("output_norm.weight", np.full(s.width, 32 / s.width**0.5, np.float32))

@@ -1,6 +1,6 @@
 """Write a synthetic GGUF pair with the shapes of Qwen4-35B-A3B (architecture qwen4exp, with MTP), and its mmproj.
 
-As in shaped.py, token t is followed by t + 1, and --draft-dims sets how often the MTP head is right. To reveal a wrong
+As in shaped.py, each word has one successor, and --draft-dims sets how often the MTP head is right. To reveal a wrong
 cache, position or n-gram row, raise --residual-gain and compare logprobs.
 """
 
@@ -180,6 +180,7 @@ def main() -> None:
     args = parser.parse_args()
     shape = TINY if args.tiny else SMALL if args.small else Shape()
     shape = replace(shape, layers=args.layers or shape.layers, rows_per_head=args.rows_per_head or shape.rows_per_head)
+    shape = replace(shape, shuffled=not (args.tiny or args.small or args.layers))
     args.folder.mkdir(parents=True, exist_ok=True)
     # First, so that it does not depend on the layout.
     if args.only != "model":
