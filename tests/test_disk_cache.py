@@ -165,6 +165,8 @@ def nudge(path):
 
 def test_a_stopped_models_conversations_in_host_memory_do_not_serve_its_edited_file(tmp_path):
     path = Path(shutil.copy(models.tiny().model, tmp_path / "tiny.gguf"))
+    # As in a real model, the edit then lies between the samples that the launcher reads.
+    os.truncate(path, 64 * MIB)
     with Server("--models-dir", tmp_path, *SIZES, env={"LLAMA_CACHE": str(tmp_path)}) as server:
 
         def cached():
