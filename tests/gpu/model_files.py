@@ -27,11 +27,11 @@ MODELS = {
     "gemma": ("gemma", "gemma --small", 16),
 }
 MODELS |= {
-    mix: (f"shaped --mix {mix} --only model", f"shaped --mix {mix} --small --shuffled", 39 if mix == "Q8_0" else 23)
-    for mix in MIXES
+    mix: (f"shaped --mix {mix} --only model", f"shaped --mix {mix} --small --shuffled", size)
+    for mix, size in zip(MIXES, (23, 19, 14, 13, 12, 23, 22, 21, 38), strict=True)
 }
 # The folder may be in RAM, which the writers and the servers need too.
-MOST_GB = 80
+MOST_GB = 95
 
 
 class ModelFiles:
