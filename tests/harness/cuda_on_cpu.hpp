@@ -102,6 +102,7 @@ int atomicAdd(int * at, int value) { return std::exchange(*at, *at + value); }
 unsigned atomicExch(unsigned * at, unsigned value) { return std::exchange(*at, value); }
 unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 float2 make_float2(float x, float y) { return {x, y}; }
+uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 float rsqrtf(float x) { return 1 / std::sqrt(x); }
 float __fdividef(float x, float y) { return x / y; }

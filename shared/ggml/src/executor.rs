@@ -22,10 +22,22 @@ impl Stream {
 
 pub(crate) type Launch = Box<dyn Fn(&Node, Stream) -> Result<()>>;
 
-/// A kernel that computes one of ggml's own nodes.
-pub type Substitute = fn(&Node, Stream) -> Result<()>;
+/// A kernel that computes a run of ggml's own nodes.
+#[derive(Clone, Copy, Debug)]
+pub struct Substitute {
+    /// How many.
+    pub nodes: usize,
+    /// It is given just those.
+    pub launch: fn(&[&Node], Stream) -> Result<()>,
+}
 
-static SUBSTITUTES: OnceLock<fn(&Node) -> Option<Substitute>> = OnceLock::new();
+/// Names a kernel for the first few of some nodes, of which there is at least one.
+type Find = fn(&[&Node]) -> Option<Substitute>;
+
+/// The most nodes that a substitute may stand for.
+const LONGEST_RUN: usize = 3;
+
+static SUBSTITUTES: OnceLock<Find> = OnceLock::new();
 
 thread_local! {
     static RUN: RefCell<Option<Run>> = const { RefCell::new(None) };
@@ -73,8 +85,8 @@ pub fn check_cuda(step: &str, code: cuda::CUresult) -> Result<()> {
     })
 }
 
-/// From now on, `find` may name a kernel for any node of the mmproj graphs that are loaded afterwards.
-pub fn substitute_with(find: fn(&Node) -> Option<Substitute>) {
+/// From now on, `find` may name a kernel for any nodes of the mmproj graphs that are loaded afterwards.
+pub fn substitute_with(find: Find) {
     SUBSTITUTES.get_or_init(|| find);
     register();
 }
@@ -164,19 +176,26 @@ impl Stretch {
         })
     }
 
-    fn launch(&self, substitutes: Option<fn(&Node) -> Option<Substitute>>) -> Result<()> {
+    fn launch(&self, substitutes: Option<Find>) -> Result<()> {
         let (mut start, mut end) = (0, 0);
+        let all: Vec<&Node> = substitutes.map(|_| self.nodes().map(|(_, node)| node).collect()).unwrap_or_default();
+        let is_selected = |node: &Node| node.0.flags & sys::GGML_TENSOR_FLAG_COMPUTE as i32 != 0;
         for (index, node) in self.nodes() {
             end = index + 1;
-            let is_selected = node.0.flags & sys::GGML_TENSOR_FLAG_COMPUTE as i32 != 0;
+            if index < start {
+                continue;
+            }
             if node.0.op == sys::GGML_OP_CUSTOM {
                 self.launch_stock(std::mem::replace(&mut start, end), index)?;
                 // SAFETY: ggml gives its CUDA backend no custom node, so this one was marked by `mark_as_kernel`.
                 let launch = unsafe { &*node.0.op_params.as_ptr().cast::<*const Launch>().read_unaligned() };
                 launch(node, self.stream)?;
-            } else if let Some(launch) = substitutes.filter(|_| is_selected).and_then(|find| find(node)) {
-                self.launch_stock(std::mem::replace(&mut start, end), index)?;
-                launch(node, self.stream)?;
+            } else if let Some(find) = substitutes.filter(|_| is_selected(node)) {
+                let next = &all[index as usize..];
+                let run = &next[..next.iter().take(LONGEST_RUN).take_while(|node| is_selected(node)).count()];
+                let Some(Substitute { nodes, launch }) = find(run) else { continue };
+                self.launch_stock(std::mem::replace(&mut start, index + nodes as i32), index)?;
+                launch(&run[..nodes], self.stream)?;
             }
         }
         self.launch_stock(start, end)

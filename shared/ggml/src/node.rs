@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use sublet_llama_sys as sys;
 
-use crate::Type;
+use crate::{GridRope, Type};
 
 /// A tensor's description.
 #[repr(transparent)]
@@ -17,6 +17,14 @@ pub enum Operation {
     OpenAttention(f32),
     /// A sum of two tensors.
     Add,
+    /// A product of two tensors, value by value.
+    Multiply,
+    /// Each row less its mean, over its deviation, with this epsilon.
+    LayerNorm(f32),
+    /// GELU in the form with tanh.
+    Gelu,
+    /// A vision tower's rotation of whole heads, with no scaling.
+    GridRope(GridRope),
     /// A copy into another layout or type.
     Copy,
     /// Anything else.
@@ -78,11 +86,25 @@ impl Node {
     /// What computes it.
     pub fn operation(&self) -> Operation {
         let sys::ggml_tensor { op, op_params, src, .. } = &self.0;
+        let float = |index: usize| f32::from_bits(op_params[index].cast_unsigned());
         match *op {
             sys::GGML_OP_FLASH_ATTN_EXT if src[3].is_null() && src[4].is_null() && op_params[1..3] == [0, 0] => {
-                Operation::OpenAttention(f32::from_bits(op_params[0].cast_unsigned()))
+                Operation::OpenAttention(float(0))
             }
             sys::GGML_OP_ADD => Operation::Add,
+            sys::GGML_OP_MUL => Operation::Multiply,
+            sys::GGML_OP_NORM => Operation::LayerNorm(float(0)),
+            sys::GGML_OP_UNARY if op_params[0].cast_unsigned() == sys::GGML_UNARY_OP_GELU => Operation::Gelu,
+            sys::GGML_OP_ROPE => {
+                let [_, pairs, mode, .., row_pairs, column_pairs, _, _, offset] = *op_params;
+                let is_plain = src[2].is_null() && offset == 0 && [6, 7, 8].map(float) == [1.0, 0.0, 1.0];
+                let is_whole = pairs == row_pairs + column_pairs && i64::from(2 * pairs) == self.0.ne[0];
+                if mode == sys::LLAMA_ROPE_TYPE_VISION && is_plain && is_whole {
+                    Operation::GridRope(GridRope { row_pairs: row_pairs as usize, base: float(5) })
+                } else {
+                    Operation::Other
+                }
+            }
             sys::GGML_OP_CPY => Operation::Copy,
             _ => Operation::Other,
         }

@@ -5,7 +5,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use sublet_llama_sys as sys;
 
 use crate::node::lengths;
-use crate::{Rope, Tensor, Type};
+use crate::{GridRope, Rope, Tensor, Type};
 
 /// Calls a function of ggml's that makes a node from the tensor and further arguments.
 macro_rules! node {
@@ -154,6 +154,16 @@ impl Tensor<'_> {
         node!(ggml_rms_norm(self, epsilon))
     }
 
+    /// Each row less its mean, over its deviation.
+    pub fn layer_norm(self, epsilon: f32) -> Self {
+        node!(ggml_norm(self, epsilon))
+    }
+
+    /// GELU in the form with tanh.
+    pub fn gelu(self) -> Self {
+        node!(ggml_gelu(self))
+    }
+
     /// Zero in place of what is negative.
     pub fn relu(self) -> Self {
         node!(ggml_relu(self))
@@ -268,6 +278,28 @@ impl Tensor<'_> {
             rope.attention_factor,
             rope.betas[0],
             rope.betas[1]
+        ))
+    }
+
+    /// The same as a vision tower does it. `positions` starts with each token's row, and then its column.
+    pub fn grid_rope(self, positions: Self, rope: GridRope) -> Self {
+        let (pairs, row_pairs) = (self.shape()[0] as i32 / 2, rope.row_pairs as i32);
+        let mut sections = [row_pairs, pairs - row_pairs, row_pairs, pairs - row_pairs];
+        let (sections, mode, none) = (sections.as_mut_ptr(), sys::LLAMA_ROPE_TYPE_VISION, std::ptr::null_mut());
+        node!(ggml_rope_multi(
+            self,
+            positions.raw,
+            none,
+            pairs,
+            sections,
+            mode,
+            32768,
+            rope.base,
+            1.0,
+            0.0,
+            1.0,
+            32.0,
+            1.0
         ))
     }
 

@@ -37,6 +37,15 @@ impl Rope {
     }
 }
 
+/// A vision tower's RoPE: each pair of a head takes its angle from a patch's row or from its column.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct GridRope {
+    /// So many pairs follow the row, and the rest the column.
+    pub row_pairs: usize,
+    /// The base of the frequencies, which start anew for the column.
+    pub base: f32,
+}
+
 /// How positions are scaled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RopeScaling {

@@ -238,8 +238,27 @@ struct Attention {
 
 struct Addition {
     const float * left, * right;  // the right is repeated as often as needed
+    const float * residual;       // null, or added last
     float * output;
-    unsigned count, right_count;
+    unsigned count, right_count, with_gelu;
+};
+
+enum { NORM_ROWS = 4, MOST_GRID_PAIRS = 64 };
+
+struct LayerNorm {
+    const float * input, * weight, * bias;
+    float * output;
+    unsigned width, rows;
+    float epsilon;
+};
+
+struct GridRope {
+    const float * input;
+    const int * places;                  // [row, column][token]
+    float * output;                      // [token][head][2 * pairs]
+    unsigned head_stride, token_stride;  // the input's
+    unsigned pairs, row_pairs, heads;    // the first pairs turn with the row, and the others with the column
+    float ratio;                         // of two neighbouring frequencies
 };
 
 struct Narrowing {

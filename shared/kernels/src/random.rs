@@ -47,6 +47,16 @@ impl Random {
         self.between(Type::F32, shape, -2.0, 2.0)
     }
 
+    /// Integers from zero to before `end`.
+    pub fn integers(&mut self, count: usize, end: u32) -> Result<Stored> {
+        let store = Store::new(self.backend);
+        let tensor = store.add(Type::I32, &[count]);
+        store.allocate()?;
+        store.mark_as_weights();
+        tensor.write(0, bytemuck::cast_slice(&(0..count).map(|_| self.bits() % end).collect::<Vec<_>>()));
+        Ok(tensor)
+    }
+
     /// Floats in no order, of which no two in a row are equal.
     pub fn distinct(&mut self, shape: &[usize]) -> Result<Stored> {
         // The largest prime up to which floats can count, and a step of about its golden section.

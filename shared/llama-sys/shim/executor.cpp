@@ -32,9 +32,11 @@ ggml_status compute(ggml_backend_t backend, ggml_cgraph * graph) {
         start = end;
         return ours.load()(backend, &part);
     };
-    for (int i = 0; current && current->must_wait && i < graph->n_nodes; i++) {
+    // Only before a product: nodes that are fused must stay together, or results would depend on the upload's pace.
+    for (int i = 0, product = 0; current && current->must_wait && i < graph->n_nodes; i++) {
+        if (graph->nodes[i]->op == GGML_OP_MUL_MAT) product = i;
         if (!current->must_wait(graph->nodes[i])) continue;
-        if (const ggml_status status = launch_before(i); status != GGML_STATUS_SUCCESS) return status;
+        if (const ggml_status status = launch_before(product); status != GGML_STATUS_SUCCESS) return status;
         current->wait(graph->nodes[i]);
     }
     return launch_before(graph->n_nodes);

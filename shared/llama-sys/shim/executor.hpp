@@ -14,7 +14,8 @@ public:
     ~Execution();
     Execution(const Execution &) = delete;
 
-    // Says whether a node cannot be launched yet. If so, those before it are launched, and then `wait` is called.
+    // Says whether a node cannot be launched yet. If so, those before the last product up to it are launched, and then
+    // `wait` is called.
     std::function<bool(const ggml_tensor * node)> must_wait;
     std::function<void(const ggml_tensor * node)> wait;
 };
