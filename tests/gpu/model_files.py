@@ -18,6 +18,7 @@ MODELS = {
     "slice": ("shaped --layers 4 --residual-gain 1 --mixed-experts", TINY, 4),
     "formats": ("shaped --layers 16 --mixed-experts --hollow --only model", TINY, 0),
     "tiny": (TINY, TINY, 0),
+    "tower": (f"{TINY} --large-encoder", TINY, 2),
     "qwen": ("shaped", "shaped --tiny --shuffled", 19),
     "dense": ("shaped --dense --merged --hollow", "shaped --tiny --dense --merged --hollow", 1),
     "dense-Q4_K_M": ("shaped --dense --mix Q4_K_M --only model", "shaped --small --dense --mix Q4_K_M --shuffled", 18),

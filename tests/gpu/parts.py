@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Callable
 from functools import partial
 
-from gpu import card, disk, profiling, qwen4, starting
+from gpu import bf16, card, disk, profiling, qwen4, starting
 from gpu.comparison import Figures, Work, compare, record
 from gpu.exactness import expect
 from gpu.measures import DEEP, Measures
@@ -50,6 +50,7 @@ class Parts:
             "qwen4": ("qwen4", self.qwen4),
             "million": ("qwen4", self.million),
             "profile-qwen4": ("qwen4", partial(self.profile, "qwen4")),
+            "bf16": ("tower", self.bf16),
             "gemma": ("gemma", self.gemma),
             "dense": ("dense", self.dense_plan),
             "dense-speed": ("dense-Q4_K_M", self.dense_speed),
@@ -134,6 +135,9 @@ class Parts:
         self.sparse(sublet)
         figures = compare(self.rig, "Qwen4, a million tokens", {"sublet": sublet}, [at_the_end], peaks=True)
         expect(figures["peak memory, MiB"] <= FREE_MIB, f"Sublet took more than {FREE_MIB} MiB: {figures}")
+
+    def bf16(self) -> None:
+        record(self.rig, "Encoding an image", "sublet").update(bf16.measure(self.rig, self.args.runs))
 
     def gemma(self) -> None:
         flags = f"{self.rig.files('gemma', vision=False)} -c {max(self.rig.sized(32768), 4096)} -fa on -np 1 -ub 2048"
