@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from harness import models, same_result, user
-from harness.pictures import card, plain
+from harness.pictures import card, noise, plain
 
 SIZES = ("-c", 2048, "-np", 1, "-t", 1)
 
@@ -44,3 +44,15 @@ def test_a_given_minimum_takes_the_place_of_the_models_own(serve, model, token_s
 def test_with_equal_limits_a_picture_fills_them_and_keeps_its_shape(serve):
     server = serve(*models.tiny().flags, *SIZES, "--image-min-tokens", 400, "--image-max-tokens", 400)
     assert counts(server, 32, (70, 40), (300, 9), (2000, 10)) == [26 * 15, 115 * 3, 282]
+
+
+@pytest.mark.parametrize(
+    ("size", "scaled"),
+    [((1000, 750), (736, 544)), ((640, 630), (640, 640)), ((630, 640), (640, 640))],
+    ids=["both sides", "the height", "the width"],
+)
+def test_a_picture_that_several_cores_scale_is_as_pillow_makes_it(serve, size, scaled):
+    server = serve(*models.tiny().flags, *SIZES, "--image-min-tokens", 8, "--image-max-tokens", 400)
+    picture = noise(1, size)
+    by_pillow = picture.resize(scaled, Image.Resampling.BICUBIC)
+    assert same_result(server.chat([user(picture)]), server.chat([user(by_pillow)]))

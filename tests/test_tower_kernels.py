@@ -1,4 +1,4 @@
-"""The kernels between a vision tower's products, run on the CPU, against NumPy. All but RoPE work in place, as in a tower."""
+"""The kernels between a vision tower's products, run on the CPU, against NumPy."""
 
 from math import ceil, pi
 

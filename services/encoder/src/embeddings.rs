@@ -37,8 +37,6 @@ struct Computation {
     _abandon: DropGuard,
 }
 
-struct Rows(Vec<f32>);
-
 impl Embeddings {
     pub(crate) fn new(inputs: Arc<Inputs>, videos: Arc<Videos>, worker: mpsc::Sender<Task>, cache: Bytes) -> Self {
         let turns = Semaphore::new(SCALED_AT_ONCE);
@@ -119,21 +117,15 @@ impl Embeddings {
             self.worker.send(task).await.map_err(|_| stopped())?;
             let (more, its_cost) = outcome.await.map_err(|_| stopped())??;
             cost = cost + its_cost;
-            // A picture's rows are many, and are not copied.
-            if rows.is_empty() { rows = more } else { rows.extend(more) }
+            rows.push(bytes::Bytes::from_owner(more));
         }
-        let rows = bytes::Bytes::from_owner(Rows(rows));
+        // A picture's rows are many, and are not copied.
+        let rows = if let [only] = &rows[..] { only.clone() } else { rows.concat().into() };
         self.cache.insert(id, rows.clone(), Bytes::of(rows.len()));
         match clip {
             Some(clip) => self.videos.forget(clip),
             None => self.inputs.forget(id),
         }
         Ok(Some((rows, Some(cost))))
-    }
-}
-
-impl AsRef<[u8]> for Rows {
-    fn as_ref(&self) -> &[u8] {
-        bytemuck::cast_slice(&self.0)
     }
 }

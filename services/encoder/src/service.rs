@@ -85,7 +85,7 @@ impl encoder_server::Encoder for EncoderService {
         span.record("cached", cost.is_none());
         let pieces = (0..values.len()).step_by(PIECE_BYTES).map(move |start| {
             let piece = values.slice(start..values.len().min(start + PIECE_BYTES));
-            Ok(EncodeResponse { values: piece, cost: cost.map(Into::into), total_bytes: values.len() as u64 })
+            Ok(EncodeResponse { values: piece, cost: cost.map(Into::into) })
         });
         Ok(Response::new(futures::stream::iter(pieces).boxed()))
     }

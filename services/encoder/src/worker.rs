@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use sublet_domain::{Bytes, EncodeCost, Error as RequestError, Modality};
-use sublet_llama::{Prepared, Projector};
+use sublet_llama::{Prepared, Projector, Rows};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -12,7 +12,7 @@ use tracing::{Instrument, Span, field, info_span};
 use crate::Error;
 use crate::lessee::{Hold, Lessee};
 
-pub(crate) type Outcome = Result<(Vec<f32>, EncodeCost), RequestError>;
+pub(crate) type Outcome = Result<(Rows, EncodeCost), RequestError>;
 
 /// A picture or a sound to encode.
 pub(crate) struct Task {
@@ -89,7 +89,7 @@ impl Worker {
         input: &Prepared,
         hold: Option<&Hold>,
         cost: &mut EncodeCost,
-    ) -> sublet_llama::Result<Result<Vec<f32>, RequestError>> {
+    ) -> sublet_llama::Result<Result<Rows, RequestError>> {
         let started = Instant::now();
         let (modality, streams) = (input.modality(), self.projector.streams());
         let stale = hold.filter(|hold| !streams && self.uploaded_to != Some((hold.attachment.lessee, modality)));
@@ -100,7 +100,7 @@ impl Worker {
             .map(|hold| info_span!("lease.swap_in", epoch = hold.epoch.cast_signed(), bytes))
             .filter(|_| stale.is_some());
         let span = info_span!("encode", bytes = field::Empty).entered();
-        let rows = match stale.zip(swap_in) {
+        let mut rows = match stale.zip(swap_in) {
             None => self.projector.encode(input, hold.map(|hold| &hold.attachment.arena))?,
             Some((hold, swap_in)) => {
                 let lease_in = &mut cost.lease_in;
@@ -111,20 +111,13 @@ impl Worker {
                 })?
             }
         };
-        let rows = match finite(rows) {
-            Some(rows) => Some(rows),
-            None => {
-                tracing::warn!("the mmproj overflowed, and runs again in F32; one in BF16 does not need that");
-                finite(self.projector.encode_again_in_f32(input)?)
-            }
-        };
+        if !rows.is_finite() {
+            tracing::warn!("the mmproj overflowed, and runs again in F32; one in BF16 does not need that");
+            rows = self.projector.encode_again_in_f32(input)?;
+        }
+        let rows = Some(rows).filter(Rows::is_finite);
         span.record("bytes", rows.as_deref().map_or(0, size_of_val) as i64);
         cost.encode = started.elapsed();
         Ok(rows.ok_or_else(|| RequestError::Internal("the mmproj computed values that are not numbers".into())))
     }
-}
-
-/// A single NaN would make the model repeat one token for ever. Not stopping early lets the loop vectorise.
-fn finite(rows: Vec<f32>) -> Option<Vec<f32>> {
-    rows.iter().fold(true, |finite, value| finite & value.is_finite()).then_some(rows)
 }

@@ -70,6 +70,12 @@ fn run(words: &[OsString]) -> Result<(), Error> {
     };
     let sockets = sockets.map_or_else(private_sockets, Ok)?;
     let briefing = role.map(Briefing::receive).transpose()?.flatten();
+    if let Some((role, plan)) = role.zip(briefing.as_ref().and_then(|briefing| briefing.plan.as_ref()))
+        && plan.card.is_some()
+        && role.services(Some(plan)).contains(&sublet_sockets::Socket::Encoder)
+    {
+        sublet_llama::keep_freed_memory();
+    }
     let is_router = role.is_none() && !flags.source.names_a_model();
     let name =
         role.or(is_router.then_some(Role::Gateway)).map_or_else(|| "sublet".into(), |role| format!("sublet-{role}"));

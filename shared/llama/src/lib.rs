@@ -1,11 +1,14 @@
 //! A safe wrapper of llama.cpp and the shim.
 
+mod bicubic;
 mod chat;
 mod context;
 mod model;
+mod parallel;
 mod pass;
 mod preprocess;
 mod projector;
+mod rows;
 mod sampler;
 mod scaling;
 mod shortlist;
@@ -20,11 +23,12 @@ pub use model::Model;
 pub use pass::{Batch, Outputs, Wanted};
 pub use preprocess::{PictureSize, Prepared, Preprocessor};
 pub use projector::{Projector, ProjectorSettings};
+pub use rows::Rows;
 pub use sampler::{Candidate, Stage};
 pub use state::{Extent, Snapshot};
 pub use sublet_ggml::{
     Backend, CacheType, CacheTypes, DeviceChoice, Error, Gguf, LoadMode, ModelSettings, Result, RopeScaling,
-    RopeSettings, Row, Scratch, ScratchGuard, exit_now,
+    RopeSettings, Row, Scratch, ScratchGuard, exit_now, keep_freed_memory,
 };
 pub use tenant::TenantNeeds;
 pub use version::version;

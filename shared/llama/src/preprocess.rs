@@ -8,7 +8,7 @@ use sublet_domain::{Grid, Modality, Segment, Token, TokenCount};
 use sublet_llama_sys as sys;
 
 use crate::projector::Loaded;
-use crate::{Error, Result};
+use crate::{Error, Result, bicubic};
 
 /// Most audio encoders cut a sound into pieces of this length, or shorter ones.
 const STRETCH_SECONDS: usize = 30;
@@ -62,8 +62,7 @@ impl Preprocessor {
 
     /// Scales and cuts a picture given as rows of packed RGB bytes.
     pub fn prepare(&self, size: PictureSize, rgb: &[u8]) -> Result<Prepared> {
-        assert_eq!(rgb.len(), size.width as usize * size.height as usize * 3, "the pixels do not match the size");
-        self.cut(size, rgb.as_ptr())
+        self.prepare_frames(size, &[vec![rgb]])
     }
 
     /// The pixels of a token's side, if the model takes a video as pairs of frames with a timestamp before each.
@@ -73,23 +72,7 @@ impl Preprocessor {
 
     /// Scales and cuts pictures of one size, each of one frame or of a pair. Frames are rows of packed RGB bytes.
     pub fn prepare_frames(&self, size: PictureSize, pictures: &[Vec<impl AsRef<[u8]>>]) -> Result<Prepared> {
-        let PictureSize { width, height } = size;
-        let cut = |frames: &Vec<_>| {
-            let frames: Vec<&[u8]> = frames.iter().map(AsRef::as_ref).collect();
-            assert!(frames.iter().all(|rgb| rgb.len() == width as usize * height as usize * 3), "not of that size");
-            let projector = self.0.as_ptr();
-            // SAFETY: the frames are as long as the size says, and the calls only read the projector.
-            let chunks = unsafe {
-                match frames[..] {
-                    [only] => sys::sublet_projector_cut(projector, width, height, only.as_ptr()),
-                    [one, other] => {
-                        sys::sublet_projector_cut_pair(projector, width, height, one.as_ptr(), other.as_ptr())
-                    }
-                    _ => panic!("a picture has one frame or two"),
-                }
-            };
-            NonNull::new(chunks).map(Chunks).ok_or_else(|| Error::shim("cannot scale the frames"))
-        };
+        let cut = |frames: &Vec<_>| self.cut_frames(size, &frames.iter().map(AsRef::as_ref).collect::<Vec<&[u8]>>());
         Ok(Prepared::new(Modality::Vision, pictures.iter().map(cut).collect::<Result<_>>()?))
     }
 
@@ -132,7 +115,7 @@ impl Preprocessor {
             return self.cut_sounds([&vec![0.0; STRETCH_SECONDS * self.sample_rate().unwrap_or(1) as usize][..]]);
         }
         let size = self.largest_picture()?;
-        self.prepare(size, &vec![0; size.width as usize * size.height as usize * 3])
+        self.cut(size, vec![0; size.width as usize * size.height as usize * 3].as_ptr())
     }
 
     /// The tokens of the largest piece that a picture of this size is encoded in.
@@ -171,6 +154,41 @@ impl Preprocessor {
         let chunks = unsafe { sys::sublet_projector_cut(self.0.as_ptr(), size.width, size.height, rgb) };
         let chunks = NonNull::new(chunks).ok_or_else(|| Error::shim("cannot scale the picture"))?;
         Ok(Prepared::new(Modality::Vision, vec![Chunks(chunks)]))
+    }
+
+    /// Where the scaling is known, mtmd only lays the frames out, and they are filled here.
+    fn cut_frames(&self, size: PictureSize, frames: &[&[u8]]) -> Result<Chunks> {
+        const STEP: &str = "cannot scale the picture";
+        let (PictureSize { width, height }, projector) = (size, self.0.as_ptr());
+        let old = [width as usize, height as usize];
+        assert!(frames.iter().all(|rgb| rgb.len() == old[0] * old[1] * 3), "the pixels do not match the size");
+        let given = |rgb: &[u8]| if self.0.scaling.is_some() { std::ptr::null() } else { rgb.as_ptr() };
+        // SAFETY: the frames are as long as the size says, and the calls only read the projector.
+        let chunks = unsafe {
+            match *frames {
+                [only] => sys::sublet_projector_cut(projector, width, height, given(only)),
+                [one, other] => sys::sublet_projector_cut_pair(projector, width, height, given(one), given(other)),
+                _ => panic!("a picture has one frame or two"),
+            }
+        };
+        let chunks = NonNull::new(chunks).map(Chunks).ok_or_else(|| Error::shim(STEP))?;
+        let Some(scaling) = self.0.scaling else { return Ok(chunks) };
+        // SAFETY: the chunks are live.
+        let is_image =
+            |&chunk: &_| unsafe { sys::mtmd_input_chunk_get_type(chunk) == sys::MTMD_INPUT_CHUNK_TYPE_IMAGE };
+        let image = chunks.iter().find(is_image).ok_or_else(|| Error::new(STEP, "it makes no tokens"))?;
+        for (index, rgb) in frames.iter().enumerate() {
+            // SAFETY: the chunk is an image's, and nobody else has it yet.
+            let frame = unsafe { sys::sublet_scaling_open_frame(image, index) };
+            if frame.values.is_null() {
+                return Err(Error::shim(STEP));
+            }
+            let new = [frame.width as usize, frame.height as usize];
+            // SAFETY: the frame has three floats a pixel, and lives as long as the chunks.
+            let scaled = unsafe { std::slice::from_raw_parts_mut(frame.values, new[0] * new[1] * 3) };
+            bicubic::scale(rgb, old, scaled, new, &scaling.levels());
+        }
+        Ok(chunks)
     }
 
     fn cut_sounds<'a>(&self, sounds: impl IntoIterator<Item = &'a [f32]>) -> Result<Prepared> {
@@ -229,12 +247,7 @@ impl Prepared {
     }
 
     fn chunks(&self) -> impl Iterator<Item = *const sys::mtmd_input_chunk> {
-        self.lists.iter().flat_map(|list| {
-            // SAFETY: the list is live.
-            let count = unsafe { sys::mtmd_input_chunks_size(list.0.as_ptr()) };
-            // SAFETY: the index is in range.
-            (0..count).map(|index| unsafe { sys::mtmd_input_chunks_get(list.0.as_ptr(), index) })
-        })
+        self.lists.iter().flat_map(|list| list.iter())
     }
 
     /// The chunks that are not text, with their lengths.
@@ -245,6 +258,15 @@ impl Prepared {
             (!is_text).then(|| (chunk, TokenCount::of(sys::mtmd_input_chunk_get_n_tokens(chunk))))
         });
         all.take(self.wanted.end).skip(self.wanted.start)
+    }
+}
+
+impl Chunks {
+    fn iter(&self) -> impl Iterator<Item = *const sys::mtmd_input_chunk> {
+        // SAFETY: the list is live.
+        let count = unsafe { sys::mtmd_input_chunks_size(self.0.as_ptr()) };
+        // SAFETY: the index is in range.
+        (0..count).map(|index| unsafe { sys::mtmd_input_chunks_get(self.0.as_ptr(), index) })
     }
 }
 

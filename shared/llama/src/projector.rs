@@ -11,7 +11,7 @@ use sublet_vram::{Arena, Device};
 
 use crate::scaling::{self, Scaling};
 use crate::tenant::Tenant;
-use crate::{Backend, Error, Model, Prepared, Preprocessor, Result, TenantNeeds};
+use crate::{Backend, Error, Model, Prepared, Preprocessor, Result, Rows, TenantNeeds};
 
 /// How an mmproj is loaded.
 #[derive(Clone, Debug)]
@@ -160,7 +160,7 @@ impl Projector {
         input: &Prepared,
         arena: &Arena,
         uploader: impl FnOnce(&dyn Fn()) + Send,
-    ) -> Result<Vec<f32>> {
+    ) -> Result<Rows> {
         assert!(!self.streams, "streamed weights have no room to lie whole");
         let placement = Arc::clone(self.tenant_for(input).move_to(arena)?);
         // SAFETY: the placement is live.
@@ -176,7 +176,7 @@ impl Projector {
     /// The input's rows, one piece after another. A resident projector takes no arena, and a movable one takes the one
     /// that holds the weights for this kind of input. The device is idle afterwards. After a failure the projector must
     /// be dropped.
-    pub fn encode(&mut self, input: &Prepared, arena: Option<&Arena>) -> Result<Vec<f32>> {
+    pub fn encode(&mut self, input: &Prepared, arena: Option<&Arena>) -> Result<Rows> {
         let tenant = self.tenant_for(input);
         assert_eq!(arena.is_some(), tenant.placement.is_some(), "only a movable projector computes in an arena");
         arena.map(|arena| tenant.move_to(arena)).transpose()?;
@@ -185,24 +185,33 @@ impl Projector {
 
     /// Encodes the last input again, in the same place, with F16 weights multiplied in F32. On a GPU that is several
     /// times slower, and CUDA's pool grows to hold the largest matrix in F32.
-    pub fn encode_again_in_f32(&mut self, input: &Prepared) -> Result<Vec<f32>> {
+    pub fn encode_again_in_f32(&mut self, input: &Prepared) -> Result<Rows> {
         self.encode_in_place(input, true)
     }
 
-    fn encode_in_place(&mut self, input: &Prepared, in_f32: bool) -> Result<Vec<f32>> {
+    fn encode_in_place(&mut self, input: &Prepared, in_f32: bool) -> Result<Rows> {
         let placement = self.tenant_for(input).placement.as_ref();
         let _entered = placement.map(Placement::enter);
         let placement = placement.map_or(std::ptr::null_mut(), |placement| placement.as_ptr());
         let width = self.loaded.model.input_width();
-        let mut rows = Vec::with_capacity(input.pieces().map(|(_, tokens)| tokens.get() * width).sum());
-        for (piece, tokens) in input.pieces() {
+        let count = input.pieces().map(|(_, tokens)| tokens.get() * width).sum();
+        let mut pieces = input.pieces().map(|(piece, tokens)| {
             // SAFETY: the piece lives in `input`, the arena is mapped, and `&mut self` rules out another encode.
             let values = unsafe { sys::sublet_projector_encode(self.loaded.as_ptr(), piece, placement, in_f32) };
             if values.is_null() {
                 return Err(Error::shim("the mmproj cannot encode the file"));
             }
-            // SAFETY: mtmd gives one row a token, and checked at loading that its rows are as wide as the model's.
-            rows.extend_from_slice(unsafe { std::slice::from_raw_parts(values, tokens.get() * width) });
+            // SAFETY: mtmd gives one row a token, and checked at loading that its rows are as wide as the model's. They
+            // are copied below before the next piece is encoded.
+            Ok(unsafe { std::slice::from_raw_parts(values, tokens.get() * width) })
+        });
+        let (first, rows) = std::thread::scope(|scope| {
+            let reserving = scope.spawn(move || Rows::reserve(count));
+            (pieces.next(), reserving.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        });
+        let mut rows = rows?;
+        for values in first.into_iter().chain(pieces) {
+            rows.append(values?);
         }
         Ok(rows)
     }

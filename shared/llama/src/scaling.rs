@@ -6,13 +6,14 @@ use sublet_domain::TokenCount;
 use sublet_llama_sys as sys;
 
 use crate::PictureSize;
+use crate::bicubic::Levels;
 
 /// The fewest tokens that the processor of Qwen3-VL and later makes of a picture.
 const QWEN_LEAST: f64 = 64.0;
 /// The tokens that Gemma 4's processor fills by default.
 const GEMMA_BUDGET: f64 = 280.0;
 
-/// How a model's processor brings a picture to whole tokens. Areas are in tokens.
+/// How a model's processor brings a picture to whole tokens, with a bicubic filter. Areas are in tokens.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Scaling {
     /// The pixels of a token's side.
@@ -23,6 +24,8 @@ pub(crate) struct Scaling {
     round_grown: fn(f64) -> f64,
     /// Whether a video is pairs of frames with a timestamp before each, as from Qwen3-VL on.
     pairs_frames: bool,
+    mean: [f32; 3],
+    deviation: [f32; 3],
 }
 
 /// For the models whose processors are known, stops mtmd from enlarging pictures and from adding black bars. Gives the
@@ -32,7 +35,8 @@ pub(crate) struct Scaling {
 /// `context` is live, has a vision encoder, and is used by no other thread.
 pub(crate) unsafe fn follow_reference(context: *const sys::mtmd_context, least: Option<TokenCount>) -> Option<Scaling> {
     // SAFETY: by the caller's promise.
-    let sys::sublet_scaling { projector, step, least_pixels } = unsafe { sys::sublet_scaling_of(context) };
+    let sys::sublet_scaling { projector, step, least_pixels, mean, deviation } =
+        unsafe { sys::sublet_scaling_of(context) };
     let step = f64::from(step.max(1));
     // SAFETY: the name is a C string that is never freed.
     let projector = unsafe { CStr::from_ptr(projector) }.to_bytes();
@@ -43,6 +47,8 @@ pub(crate) unsafe fn follow_reference(context: *const sys::mtmd_context, least: 
         least: f64::from(least_pixels) / (step * step),
         round_grown: f64::ceil,
         pairs_frames,
+        mean,
+        deviation,
     };
     let scaling = match (projector, least) {
         (b"qwen3vl_merger", None) => Scaling { round: f64::round_ties_even, least: QWEN_LEAST, ..mtmd },
@@ -59,6 +65,11 @@ pub(crate) unsafe fn follow_reference(context: *const sys::mtmd_context, least: 
 }
 
 impl Scaling {
+    pub(crate) fn levels(self) -> Levels {
+        let level = |colour: usize, byte: usize| (byte as f32 / 255.0 - self.mean[colour]) / self.deviation[colour];
+        [0, 1, 2].map(|colour| std::array::from_fn(|byte| level(colour, byte)))
+    }
+
     pub(crate) fn side_of_paired_token(self) -> Option<u32> {
         self.pairs_frames.then_some(self.step as u32)
     }

@@ -57,7 +57,7 @@ impl Pictures {
             self.all[picture].1 = Fetch::NotAsked;
         }
         for (media, fetch) in self.all[near].iter_mut().filter(|(_, fetch)| matches!(fetch, Fetch::NotAsked)) {
-            *fetch = courier.ask(media.clone(), std::thread::current(), span);
+            *fetch = courier.ask(media.clone(), self.width, std::thread::current(), span);
         }
     }
 
@@ -96,12 +96,12 @@ impl Pictures {
 }
 
 impl Courier {
-    fn ask(&self, media: Arc<Media>, engine: Thread, span: &Span) -> Fetch {
+    fn ask(&self, media: Arc<Media>, width: usize, engine: Thread, span: &Span) -> Fetch {
         let (sender, answer) = oneshot::channel();
         let encoder = self.encoder.clone();
         let fetch = async move {
             // The request may have ended meanwhile.
-            let _ = sender.send(encoder.fetch(&media).await);
+            let _ = sender.send(encoder.fetch(&media, width).await);
             engine.unpark();
         };
         Fetch::Asked { answer, _task: AbortOnDropHandle::new(self.runtime.spawn(fetch.instrument(span.clone()))) }
