@@ -19,24 +19,48 @@ def roll(server, **fields):
     return server.chat("Roll.", **options(("dice",), think=False, **fields))
 
 
-def chi_square(text, temperature):
+def chances_after(before, temperature=1, top_k=3, top_p=1, min_p=0, presence_penalty=0, **_):
+    """What the samplers make of the model's probabilities, by their definitions. A penalty looks back one token."""
+    weights = DICE[before] | {before: DICE[before][before] / math.exp(presence_penalty)}
+    ranked = sorted(weights, key=weights.get, reverse=True)[: top_k or None]
+    kept, missing = {}, top_p * sum(weights[after] for after in ranked)
+    for after in ranked:
+        if missing > 0 and weights[after] >= min_p * weights[ranked[0]]:
+            kept[after] = weights[after] ** (1 / temperature)
+        missing -= weights[after]
+    return {after: weight / sum(kept.values()) for after, weight in kept.items()}
+
+
+def chi_square(text, **settings):
     steps = Counter(pairwise(f" {word}" for word in text.split()))
     total = 0.0
-    for before, chances in DICE.items():
-        weights = {after: chance ** (1 / temperature) for after, chance in chances.items()}
-        for after, weight in weights.items():
-            expected = sum(steps[before, other] for other in chances) * weight / sum(weights.values())
+    for before in DICE:
+        chances = chances_after(before, **settings)
+        assert {after for after in DICE if steps[before, after]} == chances.keys()
+        for after, chance in chances.items():
+            expected = sum(steps[before, other] for other in chances) * chance
             total += (steps[before, after] - expected) ** 2 / expected
     return total
 
 
-@pytest.mark.parametrize(("temperature", "other"), [(1, 0.8), (2, 1.4)])
-def test_a_sampled_reply_with_drafts_has_the_distribution_of_the_model(qwen, temperature, other):
-    reply = roll(qwen, temperature=temperature, max_tokens=4000)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 1.3},
+        {"top_k": 2, "logprobs": True, "top_logprobs": 5},
+        {"top_k": 0, "top_p": 0.75},
+        {"top_k": 0, "min_p": 0.25, "temperature": 0.8},
+        {"top_k": 0, "top_p": 0.9, "min_p": 0.05, "presence_penalty": 1, "repeat_last_n": 1},
+    ],
+    ids="+".join,
+)
+def test_a_sampled_reply_with_drafts_has_the_distribution_of_the_model(qwen, settings):
+    reply = roll(qwen, **settings, max_tokens=2000)
     assert 0 < reply.accepted < reply.drafted
-    assert chi_square(reply.text, temperature) < CHI_SQUARE_LIMIT
-    # The test can tell a slight lean towards the likeliest token, which is what a draft proposes.
-    assert chi_square(reply.text, other) > CHI_SQUARE_LIMIT
+    assert chi_square(reply.text, **settings) < CHI_SQUARE_LIMIT
+    # The test can tell a lean towards the likeliest token, which is what a draft proposes.
+    colder = settings | {"temperature": 0.7 * settings.get("temperature", 1)}
+    assert chi_square(reply.text, **colder) > CHI_SQUARE_LIMIT
 
 
 SETTINGS = [

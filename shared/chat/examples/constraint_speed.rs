@@ -30,7 +30,7 @@ struct Row<'a> {
 }
 
 impl Logits for Row<'_> {
-    fn shortlist(&mut self) -> Shortlist<'_> {
+    fn shortlist(&mut self, _: usize) -> Shortlist<'_> {
         Shortlist { candidates: self.best, floor: 0.0 }
     }
 

@@ -57,7 +57,7 @@ impl Outputs<'_> {
     }
 
     /// The kept blocks of one output, best first: each block's logits, with the tokens of those that are not padding.
-    fn blocks(&self, output: usize) -> impl DoubleEndedIterator<Item = (std::ops::Range<usize>, &[f32])> {
+    fn blocks(&self, output: usize) -> impl Iterator<Item = (std::ops::Range<usize>, &[f32])> {
         let ports = self.logits.expect("the pass gave logits");
         let [vocabulary, blocks] = [ports.all, ports.order].map(|port| self.program.node(port).shape()[0]);
         let [size, kept, ..] = self.program.node(ports.kept).shape();
@@ -66,15 +66,25 @@ impl Outputs<'_> {
         order.iter().map(move |&block| block as usize * size..vocabulary).zip(logits.chunks_exact(size))
     }
 
-    /// Fills `best` with the best logits of one output, unsorted, and returns a bound on all others.
-    pub fn shortlist(&self, output: usize, best: &mut Vec<(Token, f32)>) -> f32 {
-        let last_block = self.blocks(output).next_back().map_or(&[][..], |(_, logits)| logits);
+    /// Fills `best` with the `count` best logits of one output or more, unsorted, and returns a bound on all others. It has
+    /// fewer if the pass has kept fewer.
+    pub fn shortlist(&self, output: usize, count: usize, best: &mut Vec<(Token, f32)>) -> f32 {
+        /// So many logits are compared at once, in vector instructions.
+        const LANES: usize = 32;
+        // One more, since the padded block may be among them.
+        let blocks = || self.blocks(output).take(count.saturating_add(1));
+        let last_block = blocks().last().map_or(&[][..], |(_, logits)| logits);
         let floor = last_block.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        // A NaN is passed on, so that the sampler reports it.
+        let is_kept = |logit: f32| (logit >= floor) | logit.is_nan();
         best.clear();
-        for (tokens, logits) in self.blocks(output) {
-            // A NaN is passed on, so that the sampler reports it.
-            let kept = tokens.zip(logits).filter(|&(_, &logit)| logit >= floor || logit.is_nan());
-            best.extend(kept.map(|(token, &logit)| (Token(token as i32), logit)));
+        for (tokens, logits) in blocks() {
+            for (index, group) in logits.chunks(LANES).enumerate() {
+                if group.iter().fold(false, |any, &logit| any | is_kept(logit)) {
+                    let kept = tokens.clone().skip(index * LANES).zip(group).filter(|&(_, &logit)| is_kept(logit));
+                    best.extend(kept.map(|(token, &logit)| (Token(token as i32), logit)));
+                }
+            }
         }
         floor
     }

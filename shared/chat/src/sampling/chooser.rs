@@ -5,7 +5,6 @@
 //! the shortlist can be among them. Either way the rest of the chain sees the same tokens in the same order.
 //! `min_p` keeps those near the best, and `top_p` a share of the whole row's weight, which the device has summed.
 
-use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use sublet_domain::{Error, SamplerKind, Sampling, Token, TokenCount};
@@ -13,6 +12,9 @@ use sublet_llama::{Candidate, Stage, Vocabulary};
 
 use super::logits::{self, Logits};
 use super::nucleus::{Nucleus, weight};
+use super::rank::best;
+use super::row;
+use super::token_set::TokenSet;
 
 /// The lowest temperature that is not zero, and the highest logit. Their quotient is still a number.
 const COLDEST: f32 = 1e-6;
@@ -24,6 +26,8 @@ const MOST_SAMPLERS: usize = 32;
 const MOST_FOR_INFILL: i32 = 128;
 /// The device's sum of a row's weights is off by less than this share.
 const SUM_ERROR: f64 = 1e-5;
+/// `top_p` and `min_p` mostly keep fewer tokens than this.
+const USUAL_SURVIVORS: usize = 12;
 
 /// Says which tokens may be chosen.
 pub(super) trait Filter {
@@ -76,11 +80,15 @@ pub(super) struct Chooser {
     only_lowers: bool,
     /// The most tokens whose logits they change.
     most_changed: usize,
+    /// The tokens that have a bias, or that `lead` has been shown. No other's logit is changed.
+    changeable: TokenSet,
     keep: Keep,
     rest: Vec<Stage>,
     /// How many tokens the penalties look back.
     memory: usize,
     candidates: Vec<Candidate>,
+    /// A whole row, after biases and `lead`.
+    row: Vec<f32>,
 }
 
 impl Chooser {
@@ -122,7 +130,10 @@ impl Chooser {
         };
         let keep = which_matter(rest, settings, size);
         let rest = &rest[usize::from(matches!(keep, Keep::Nucleus(_)))..];
+        let mut changeable = TokenSet::new(size);
+        biases.keys().for_each(|&token| changeable.insert(token));
         Ok(Self {
+            changeable,
             most_changed: biases.len() + lead.iter().map(reach).sum::<usize>(),
             only_lowers: biases.values().all(|&bias| bias <= 0.0) && lead.iter().all(lowers),
             biases,
@@ -131,6 +142,7 @@ impl Chooser {
             rest: rest.iter().map(stage).chain([draw]).collect::<Result<_, _>>().map_err(failed)?,
             memory: settings.repeat_last_n.max(settings.dry_penalty_last_n) as usize,
             candidates: Vec::new(),
+            row: Vec::new(),
         })
     }
 
@@ -140,12 +152,22 @@ impl Chooser {
 
     pub(super) fn accept(&mut self, token: Token) {
         self.lead.iter_mut().chain(&mut self.rest).for_each(|stage| stage.accept(token));
+        if !self.lead.is_empty() {
+            self.changeable.insert(token);
+        }
     }
 
     /// Draws one of the tokens that `allowed` lets through.
     pub(super) fn choose(&mut self, logits: &mut dyn Logits, allowed: &mut dyn Filter) -> Result<Token, Error> {
-        if !self.gather_from_shortlist(logits, allowed)? {
-            self.gather_from_row(logits.all(), allowed)?;
+        let likely = match self.keep {
+            // Penalties may push as many down, and a ban or two.
+            Keep::Best(count) => count * if self.lead.is_empty() { 1 } else { 2 } + 2,
+            _ => USUAL_SURVIVORS,
+        };
+        if !self.gather_from_shortlist(logits, likely, allowed)?
+            && !self.gather_from_shortlist(logits, usize::MAX, allowed)?
+        {
+            self.gather_from_row(logits, allowed)?;
         }
         if self.candidates.is_empty() {
             return Err(Error::Invalid("the grammar and the logit biases leave no token to choose".into()));
@@ -169,37 +191,38 @@ impl Chooser {
         &self.candidates
     }
 
-    fn gather_from_shortlist(&mut self, logits: &mut dyn Logits, allowed: &mut dyn Filter) -> Result<bool, Error> {
+    fn gather_from_shortlist(
+        &mut self,
+        logits: &mut dyn Logits,
+        length: usize,
+        allowed: &mut dyn Filter,
+    ) -> Result<bool, Error> {
         let is_nucleus = matches!(self.keep, Keep::Nucleus(_));
         // What a filter takes from the weight outside the shortlist cannot be known.
         if !self.only_lowers || self.keep == Keep::All || is_nucleus && !allowed.allows_all() {
             return Ok(false);
         }
         let log_total = is_nucleus.then(|| logits.log_total()).flatten();
-        let shortlist = logits.shortlist();
+        let shortlist = logits.shortlist(length);
         logits::check(shortlist.candidates.iter().map(|&(_, logit)| logit))?;
-        self.candidates.clear();
-        self.candidates.extend(shortlist.candidates.iter().map(|&(token, logit)| Candidate {
-            token,
-            logit: logit + self.biases.get(&token).unwrap_or(&0.0),
-            probability: 0.0,
-        }));
-        Stage::apply(&mut self.lead, &mut self.candidates, false);
+        self.candidates = self.adjusted(shortlist.candidates.iter().copied());
         // A token at the floor may tie with one outside the shortlist.
-        let sure = self.candidates.iter().filter(|candidate| candidate.logit > shortlist.floor);
+        let sure = self.candidates.iter().copied().filter(|candidate| candidate.logit > shortlist.floor);
         let count = if let Keep::Best(count) = self.keep { count } else { self.candidates.len() };
-        let mut ranked = best(sure.map(bounded), count, allowed);
+        let mut ranked = best(sure, count, |token| allowed.allows(token));
         let Some(top) = ranked.first().map(|best| best.logit) else { return Ok(false) };
         let size = match self.keep {
-            Keep::Nucleus(nucleus) => log_total.and_then(|log_total| {
-                let all = (log_total - f64::from(top)).exp();
-                let unlisted = all - shortlist.candidates.iter().map(|&(_, logit)| weight(logit, top)).sum::<f64>();
-                let least_unlisted = (unlisted - self.most_changed as f64 * weight(shortlist.floor, top)).max(0.0);
-                let listed: f64 = self.candidates.iter().map(|candidate| weight(bounded(candidate).logit, top)).sum();
-                let totals = [least_unlisted - SUM_ERROR * all, unlisted + SUM_ERROR * all];
-                let [fewest, most] = totals.map(|unlisted| nucleus.size(&ranked, listed + unlisted));
-                fewest.filter(|_| fewest == most)
-            }),
+            Keep::Nucleus(nucleus) => {
+                let listed: f64 = self.candidates.iter().map(|candidate| weight(candidate.logit, top)).sum();
+                let totals = log_total.map_or(listed..=f64::INFINITY, |log_total| {
+                    let all = (log_total - f64::from(top)).exp();
+                    let unlisted = all - shortlist.candidates.iter().map(|&(_, logit)| weight(logit, top)).sum::<f64>();
+                    let changed = self.most_changed.min(self.changeable.tokens().len()) as f64;
+                    let least_unlisted = (unlisted - changed * weight(shortlist.floor, top)).max(0.0);
+                    listed + least_unlisted - SUM_ERROR * all..=listed + unlisted + SUM_ERROR * all
+                });
+                nucleus.sure_size(&ranked, &totals)
+            }
             Keep::Near(distance) => {
                 // Its stage leaves them in the order in which they come, and the draw follows that.
                 ranked.sort_unstable_by_key(|candidate| candidate.token);
@@ -212,84 +235,73 @@ impl Chooser {
         Ok(size.is_some())
     }
 
-    fn gather_from_row(&mut self, row: &[f32], allowed: &mut dyn Filter) -> Result<(), Error> {
-        logits::check(row.iter().copied())?;
-        self.candidates.clear();
-        let candidate = |token: Token| Some(Candidate { token, logit: *row.get(token.0 as usize)?, probability: 0.0 });
-        match allowed.contenders() {
-            Some(mut tokens) => {
-                tokens.sort();
-                tokens.dedup();
-                self.candidates.extend(tokens.into_iter().filter_map(candidate));
-            }
-            None => self.candidates.extend((0..).zip(row).map(|(id, &logit)| Candidate {
-                token: Token(id),
-                logit,
-                probability: 0.0,
-            })),
+    /// The candidates after biases and `lead`, in the same order.
+    fn adjusted(&mut self, logits: impl Iterator<Item = (Token, f32)>) -> Vec<Candidate> {
+        let bias = |token| self.biases.get(&token).unwrap_or(&0.0);
+        let biased = logits.map(|(token, logit)| Candidate { token, logit: logit + bias(token), probability: 0.0 });
+        let mut candidates = biased.collect();
+        Stage::apply(&mut self.lead, &mut candidates, false);
+        candidates.iter_mut().for_each(|candidate| candidate.logit = bounded(candidate.logit));
+        candidates
+    }
+
+    fn gather_from_row(&mut self, logits: &mut dyn Logits, allowed: &mut dyn Filter) -> Result<(), Error> {
+        let log_total = (matches!(self.keep, Keep::Nucleus(_)) && allowed.allows_all()).then(|| logits.log_total());
+        let given = logits.all();
+        logits::check(given.iter().copied())?;
+        let with_logit = |&token: &Token| Some((token, *given.get(token.0 as usize)?));
+        let contenders = allowed.contenders().map(|mut tokens| {
+            tokens.sort();
+            tokens.dedup();
+            tokens
+        });
+        let apart: Vec<_> =
+            contenders.as_deref().unwrap_or(self.changeable.tokens()).iter().filter_map(with_logit).collect();
+        let adjusted = self.adjusted(apart.iter().copied());
+        if let (Keep::Best(count), Some(_)) = (self.keep, &contenders) {
+            self.candidates = best(adjusted.into_iter(), count, |token| allowed.allows(token));
+            return Ok(());
         }
-        for (token, bias) in &self.biases {
-            if let Ok(place) = self.candidates.binary_search_by_key(token, |candidate| candidate.token) {
-                self.candidates[place].logit += bias;
-            }
+        self.row.clear();
+        match contenders {
+            Some(_) => self.row.resize(given.len(), f32::NEG_INFINITY),
+            None => self.row.extend(given.iter().map(|&logit| logit.min(HIGHEST_LOGIT))),
         }
-        Stage::apply(&mut self.lead, &mut self.candidates, false);
-        if !matches!(self.keep, Keep::Best(_)) {
-            self.candidates.retain_mut(|candidate| {
-                *candidate = bounded(candidate);
-                candidate.logit > f32::NEG_INFINITY && allowed.allows(candidate.token)
-            });
+        adjusted.iter().for_each(|candidate| self.row[candidate.token.0 as usize] = candidate.logit);
+        if let Keep::Best(count) = self.keep {
+            let all =
+                self.row.iter().zip(0..).map(|(&logit, id)| Candidate { token: Token(id), logit, probability: 0.0 });
+            self.candidates = best(all, count, |token| allowed.allows(token));
+            return Ok(());
         }
-        let kept = match self.keep {
-            Keep::Best(count) => best(self.candidates.iter().map(bounded), count, allowed),
+        if !allowed.allows_all() {
+            let possible = self.row.iter_mut().zip(0..).filter(|(logit, _)| **logit > f32::NEG_INFINITY);
+            possible.filter(|&(_, id)| !allowed.allows(Token(id))).for_each(|(logit, _)| *logit = f32::NEG_INFINITY);
+        }
+        let top = row::top(&self.row);
+        match self.keep {
             Keep::Nucleus(nucleus) => {
-                let (total, most) = nucleus.survey(&self.candidates);
-                let mut ranked = best(self.candidates.iter().copied(), most, &mut Everything);
-                ranked.truncate(nucleus.size(&ranked, total).unwrap_or(most));
-                ranked
+                let totals = log_total.flatten().and_then(|log_total| {
+                    let all = (log_total - f64::from(top)).exp();
+                    let moved =
+                        apart.iter().zip(&adjusted).map(|(old, new)| weight(new.logit, top) - weight(old.1, top));
+                    let total = all + moved.sum::<f64>();
+                    let error = SUM_ERROR * all.max(total);
+                    // If most of the weight has been banned, the device's sum says little of the rest.
+                    (all < 10.0 * total).then_some(total - error..=total + error)
+                });
+                nucleus.cut(&self.row, top, totals, &mut self.candidates);
             }
-            Keep::All | Keep::Near(_) => return Ok(()),
-        };
-        self.candidates.clear();
-        self.candidates.extend(kept);
+            Keep::Near(distance) => row::gather(&self.row, top - distance, &mut self.candidates),
+            _ => row::gather(&self.row, f32::MIN, &mut self.candidates),
+        }
         Ok(())
     }
 }
 
-fn bounded(candidate: &Candidate) -> Candidate {
+fn bounded(logit: f32) -> f32 {
     // Absurd penalties can make a logit that is no number. That bans the token.
-    let logit = if candidate.logit.is_nan() { f32::NEG_INFINITY } else { candidate.logit.min(HIGHEST_LOGIT) };
-    Candidate { logit, ..*candidate }
-}
-
-/// Best first. Ties go by token, so that the order of arrival never matters.
-pub(super) fn by_rank(one: &Candidate, other: &Candidate) -> Ordering {
-    other.logit.partial_cmp(&one.logit).unwrap_or(Ordering::Equal).then(one.token.cmp(&other.token))
-}
-
-/// The best `count` candidates that are possible and allowed, by rank. `allowed` is asked only about contenders.
-pub(super) fn best(
-    candidates: impl Iterator<Item = Candidate>,
-    count: usize,
-    allowed: &mut dyn Filter,
-) -> Vec<Candidate> {
-    let mut kept = Vec::new();
-    if count == 0 {
-        return kept;
-    }
-    let mut bar = Candidate { token: Token(i32::MIN), logit: f32::NEG_INFINITY, probability: 0.0 };
-    for candidate in candidates {
-        if candidate.logit >= bar.logit && by_rank(&candidate, &bar).is_lt() && allowed.allows(candidate.token) {
-            kept.push(candidate);
-            if kept.len() / 2 >= count {
-                bar = *kept.select_nth_unstable_by(count - 1, by_rank).1;
-                kept.truncate(count);
-            }
-        }
-    }
-    kept.sort_unstable_by(by_rank);
-    kept.truncate(count);
-    kept
+    if logit.is_nan() { f32::NEG_INFINITY } else { logit.min(HIGHEST_LOGIT) }
 }
 
 fn has_effect(kind: SamplerKind, with: &Sampling) -> bool {
@@ -317,11 +329,15 @@ fn which_matter(stages: &[SamplerKind], with: &Sampling, size: usize) -> Keep {
     if decisive == Some(&Temperature) && with.temperature <= 0.0 && with.dynatemp_range <= 0.0 {
         return Keep::Best(1);
     }
+    // With a little to spare for rounding.
+    let near = (with.min_keep <= 1 && with.min_p < 1.0).then(|| 0.01 - with.min_p.ln());
     match stages.first() {
         Some(TopK) => Keep::Best(size.min(with.top_k as usize)),
-        Some(TopP) => Keep::Nucleus(Nucleus { share: with.top_p, least: with.min_keep.max(1) as usize }),
-        // With a little to spare for rounding.
-        Some(MinP) if with.min_keep <= 1 && with.min_p < 1.0 => Keep::Near(0.01 - with.min_p.ln()),
+        Some(TopP) => {
+            let reach = near.filter(|_| stages.get(1) == Some(&MinP)).unwrap_or(f32::INFINITY);
+            Keep::Nucleus(Nucleus { share: with.top_p, least: with.min_keep.max(1) as usize, reach })
+        }
+        Some(MinP) => near.map_or(Keep::All, Keep::Near),
         _ => Keep::All,
     }
 }

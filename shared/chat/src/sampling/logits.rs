@@ -4,8 +4,8 @@ use sublet_domain::{Error, Token};
 
 /// The model's logits for one place in a reply.
 pub trait Logits {
-    /// The best of them. It decides a token only if more than `top_k` stay above the floor after the penalties.
-    fn shortlist(&mut self) -> Shortlist<'_>;
+    /// The best of them: at least `count`, or all that have left the device. Fewer are quicker to find.
+    fn shortlist(&mut self, count: usize) -> Shortlist<'_>;
 
     /// The logarithm of the sum of their exponentials, to a millionth or so, if the device has found it.
     fn log_total(&mut self) -> Option<f64> {

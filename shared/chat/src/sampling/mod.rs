@@ -5,8 +5,11 @@ mod defaults;
 mod guide;
 mod logits;
 mod nucleus;
+mod rank;
+mod row;
 mod scores;
 mod spelling;
+mod token_set;
 
 use sublet_domain::{BiasTarget, Error, Sampling, Token, TokenCount};
 use sublet_llama::Vocabulary;

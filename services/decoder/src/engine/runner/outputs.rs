@@ -25,7 +25,7 @@ impl Outputs<'_> {
     /// Chooses a token from one output's logits.
     pub fn sample(&mut self, sampler: &mut Sampler, index: usize) -> Result<Sampled, Error> {
         let best = Vec::with_capacity(2 * SHORTLIST as usize);
-        let mut output = Output { outputs: self, index, best, failure: None };
+        let mut output = Output { outputs: self, index, best, listed: None, log_total: None, failure: None };
         let sampled = sampler.sample(&mut output);
         output.failure.map_or(sampled, Err)
     }
@@ -35,20 +35,28 @@ struct Output<'a, 'pass> {
     outputs: &'a mut Outputs<'pass>,
     index: usize,
     best: Vec<(Token, f32)>,
+    /// How many `best` was filled for, and its floor.
+    listed: Option<(usize, f32)>,
+    log_total: Option<f64>,
     failure: Option<Error>,
 }
 
 impl Logits for Output<'_, '_> {
-    fn shortlist(&mut self) -> Shortlist<'_> {
-        let floor = match self.outputs {
-            Outputs::Own(outputs) => outputs.shortlist(self.index, &mut self.best),
-            Outputs::Stock(outputs) => outputs.shortlist(self.index, &mut self.best),
-        };
-        Shortlist { candidates: &self.best, floor }
+    fn shortlist(&mut self, count: usize) -> Shortlist<'_> {
+        let count = count.min(SHORTLIST as usize);
+        let listed = self.listed.filter(|&(listed, _)| listed >= count).unwrap_or_else(|| match self.outputs {
+            Outputs::Own(outputs) => (count, outputs.shortlist(self.index, count, &mut self.best)),
+            Outputs::Stock(outputs) => (usize::MAX, outputs.shortlist(self.index, &mut self.best)),
+        });
+        self.listed = Some(listed);
+        Shortlist { candidates: &self.best, floor: listed.1 }
     }
 
     fn log_total(&mut self) -> Option<f64> {
-        if let Outputs::Own(outputs) = self.outputs { outputs.log_total(self.index) } else { None }
+        if let (None, Outputs::Own(outputs)) = (self.log_total, &self.outputs) {
+            self.log_total = outputs.log_total(self.index);
+        }
+        self.log_total
     }
 
     fn all(&mut self) -> &[f32] {

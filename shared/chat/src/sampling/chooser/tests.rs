@@ -15,6 +15,7 @@ struct Row {
     logits: Vec<f32>,
     best: Vec<(Token, f32)>,
     floor: f32,
+    is_summed: bool,
     copied: bool,
 }
 
@@ -26,17 +27,23 @@ impl Row {
         let floor = best[listed].1;
         best.truncate(listed);
         best.reverse();
-        Self { logits: logits.to_vec(), best, floor, copied: false }
+        Self { logits: logits.to_vec(), best, floor, is_summed: true, copied: false }
+    }
+
+    /// As the stock runner's, whose sum is not known.
+    fn unsummed(logits: &[f32], listed: usize) -> Self {
+        Self { is_summed: false, ..Self::new(logits, listed) }
     }
 }
 
 impl Logits for Row {
-    fn shortlist(&mut self) -> Shortlist<'_> {
-        Shortlist { candidates: &self.best, floor: self.floor }
+    fn shortlist(&mut self, count: usize) -> Shortlist<'_> {
+        let (left_out, candidates) = self.best.split_at(self.best.len().saturating_sub(count));
+        Shortlist { candidates, floor: left_out.last().map_or(self.floor, |&(_, logit)| logit) }
     }
 
     fn log_total(&mut self) -> Option<f64> {
-        Some(self.logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() + 2e-6)
+        self.is_summed.then(|| self.logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() + 2e-6)
     }
 
     fn all(&mut self) -> &[f32] {
@@ -123,16 +130,17 @@ proptest! {
     #[test]
     fn so_it_does_with_no_top_k_and_a_peaked_row(
         settings in settings(), listed in 1..100_usize, min_keep in one_of(&[0, 0, 3]), banned in 0..SIZE as i32,
+        is_summed in any::<bool>(),
     ) {
         let (settings, bans) = (Sampling { top_k: 0, min_keep, ..settings }, [(Token(banned), f32::NEG_INFINITY)]);
         let (mut short, mut whole) = (chooser(&settings, &bans), chooser(&settings, &bans));
         let logits = peaked_row(&mut StdRng::seed_from_u64(settings.seed as u64));
         for _ in 0..20 {
-            let token = short.choose(&mut Row::new(&logits, listed), &mut Everything).unwrap();
-            prop_assert_eq!(token, whole.choose(&mut Row::new(&logits, 0), &mut Everything).unwrap());
+            let token = short.choose(&mut Row { is_summed, ..Row::new(&logits, listed) }, &mut Everything).unwrap();
+            prop_assert_eq!(token, whole.choose(&mut Row::unsummed(&logits, 0), &mut Everything).unwrap());
             prop_assert_eq!(short.survivors(), whole.survivors());
             let [(own, others), (wanted, wanted_others)] =
-                [listed, 0].map(|listed| scores::of_model(&mut Row::new(&logits, listed), token, 5).unwrap());
+                [Row::new(&logits, listed), Row::unsummed(&logits, 0)].map(|mut row| scores::of_model(&mut row, token, 5).unwrap());
             let agree = |((token, one), (other, wanted)): (&(Token, f32), &(Token, f32))| token == other && (one - wanted).abs() < 1e-5;
             prop_assert!((own - wanted).abs() < 1e-5 && others.len() == 5 && others.iter().zip(&wanted_others).all(agree));
             short.accept(token);
@@ -194,30 +202,92 @@ fn top_p_or_min_p_alone_and_logprobs_seldom_copy_the_row() {
 }
 
 #[test]
-fn tokens_from_a_shortlist_have_the_models_distribution() {
-    const DRAWS: usize = 20_000;
-    let logits = peaked_row(&mut StdRng::seed_from_u64(3))
-        .into_iter()
-        .map(|logit| logit.min(9.0 + logit / 9.0))
-        .collect::<Vec<_>>();
-    let mut ranked: Vec<_> = logits.iter().map(|&logit| f64::from(logit).exp()).enumerate().collect();
-    ranked.sort_by(|one, other| other.1.total_cmp(&one.1));
-    let (total, mut mass) = (ranked.iter().map(|(_, weight)| weight).sum::<f64>(), 0.0);
-    ranked.retain(|(_, weight)| {
-        mass < 0.95 * total && {
-            mass += weight;
-            true
+fn min_p_after_top_p_spares_the_row_however_long_the_nucleus_is() {
+    let logits: Vec<_> = (0..SIZE).map(|rank| -0.9 * (rank as f32).ln_1p()).collect();
+    for (min_p, is_copied) in [(0.05, false), (0.0, true)] {
+        for mut row in [Row::new(&logits, 80), Row::unsummed(&logits, 80)] {
+            let mut chooser = chooser(&Sampling { top_k: 0, top_p: 0.95, min_p, ..Sampling::default() }, &[]);
+            chooser.choose(&mut row, &mut Everything).unwrap();
+            assert_eq!(row.copied, is_copied);
         }
-    });
-    let settings = Sampling { seed: 1, top_k: 0, top_p: 0.95, min_p: 0.0, temperature: 1.0, ..Sampling::default() };
-    let (mut chooser, mut row, mut counts) = (chooser(&settings, &[]), Row::new(&logits, 80), [0; SIZE]);
-    (0..DRAWS).for_each(|_| counts[chooser.choose(&mut row, &mut Everything).unwrap().0 as usize] += 1);
-    assert!(!row.copied && ranked.len() > 10 && ranked.iter().map(|&(token, _)| counts[token]).sum::<usize>() == DRAWS);
-    let misfit = |&(token, weight): &(usize, f64)| {
-        (counts[token] as f64 - DRAWS as f64 * weight / mass).powi(2) * mass / weight / DRAWS as f64
+    }
+}
+
+#[test]
+fn a_nucleus_whose_edge_the_devices_sum_cannot_tell_is_that_of_the_exact_sum() {
+    let logits: Vec<_> = (0..100_000).map(|id| -1.1 * ((id * 7919 % 100_000) as f32).ln_1p()).collect();
+    let mut row = Row::new(&logits, 80);
+    for top_p in [0.6, 0.8, 0.9, 0.99] {
+        let settings = Sampling { top_k: 0, top_p, min_p: 0.0, temperature: 1.0, ..Sampling::default() };
+        let mut chooser = Chooser::new(&settings, Vec::new(), logits.len(), CONTEXT, None).unwrap();
+        chooser.choose(&mut row, &mut Everything).unwrap();
+        let mut wanted = distribution(&logits, &settings, &[]).into_iter().map(|(token, _)| token);
+        assert!(chooser.survivors().iter().map(|survivor| survivor.token).eq(&mut wanted), "{top_p}");
+    }
+}
+
+/// The tokens that can follow `history`, best first, with their probabilities. It takes the stages by their definitions.
+fn distribution(logits: &[f32], with: &Sampling, history: &[Token]) -> Vec<(Token, f64)> {
+    let penalised = |(token, &logit): (Token, &f32)| {
+        let times = history.iter().filter(|&&earlier| earlier == token).count() as f32;
+        let scaled = if logit > 0.0 { logit / with.repeat_penalty } else { logit * with.repeat_penalty };
+        let lowered = scaled - with.presence_penalty - times * with.frequency_penalty;
+        (token, f64::from(if times > 0.0 { lowered } else { logit }).exp())
     };
-    let (chi_squared, freedom) = (ranked.iter().map(misfit).sum::<f64>(), ranked.len() as f64 - 1.0);
-    assert!(chi_squared < freedom + 4.0 * (2.0 * freedom).sqrt(), "{chi_squared} with {freedom} degrees of freedom");
+    let total = |weights: &[(Token, f64)]| weights.iter().map(|(_, weight)| weight).sum::<f64>();
+    let mut kept: Vec<_> = (0..).map(Token).zip(logits).map(penalised).collect();
+    kept.sort_by(|one, other| other.1.total_cmp(&one.1));
+    kept.truncate(if with.top_k > 0 { with.top_k as usize } else { usize::MAX });
+    let (mut missing, least) = (f64::from(with.top_p) * total(&kept), f64::from(with.min_p) * kept[0].1);
+    kept.retain(|&(_, weight)| {
+        missing -= weight;
+        missing + weight > 0.0 && weight >= least
+    });
+    kept.iter_mut().for_each(|(_, weight)| *weight = weight.powf(f64::from(with.temperature).recip()));
+    let total = total(&kept);
+    kept.into_iter().map(|(token, weight)| (token, weight / total)).collect()
+}
+
+/// Whether Pearson's test takes `counts` for draws from `distribution`. It errs about once in a thousand.
+fn fits(counts: &[usize], distribution: &[(Token, f64)]) -> bool {
+    let (draws, count) = (counts.iter().sum::<usize>(), |token: Token| counts[token.0 as usize]);
+    let misfit = |&(token, chance): &(Token, f64)| (count(token) as f64 / draws as f64 - chance).powi(2) / chance;
+    let (chi_squared, freedom) = (draws as f64 * distribution.iter().map(misfit).sum::<f64>(), distribution.len() - 1);
+    distribution.iter().map(|&(token, _)| count(token)).sum::<usize>() == draws
+        && chi_squared < freedom as f64 + 4.0 * (2.0 * freedom as f64).sqrt()
+}
+
+#[test]
+fn tokens_have_the_distribution_of_the_whole_row_on_every_path() {
+    const DRAWS: usize = 8000;
+    let token_of = |rank: usize| rank * 7 % SIZE;
+    let mut logits = vec![0.0; SIZE];
+    (0..SIZE).for_each(|rank| logits[token_of(rank)] = 6.0 - 1.5 * (rank as f32 + 3.0).ln());
+    let history = [0, 1, 1, 1, 4, 30, 200].map(|rank| Token(token_of(rank) as i32));
+    let open = || Sampling { seed: 1, top_k: 0, top_p: 1.0, min_p: 0.0, temperature: 1.0, ..Sampling::default() };
+    let penalised = || Sampling { presence_penalty: 0.8, frequency_penalty: 0.3, repeat_penalty: 1.1, ..open() };
+    for (settings, is_copied) in [
+        (Sampling { top_k: 20, temperature: 0.7, ..open() }, false),
+        (Sampling { top_k: 20, top_p: 0.9, min_p: 0.02, ..penalised() }, false),
+        (Sampling { top_p: 0.5, temperature: 1.3, ..open() }, false),
+        (Sampling { top_p: 0.85, ..open() }, false),
+        (Sampling { top_p: 0.4, ..penalised() }, false),
+        (Sampling { top_p: 0.99, min_p: 0.05, ..open() }, false),
+        (Sampling { min_p: 0.03, temperature: 0.8, ..open() }, false),
+        (Sampling { top_k: 100, ..open() }, true),
+        (Sampling { top_p: 0.95, ..penalised() }, true),
+        (Sampling { min_p: 0.004, ..open() }, true),
+        (Sampling { top_k: 20, presence_penalty: -1.0, ..open() }, true),
+        (Sampling { temperature: 1.2, ..open() }, true),
+    ] {
+        let (mut chooser, mut row, mut counts) = (chooser(&settings, &[]), Row::new(&logits, 80), [0; SIZE]);
+        chooser.read_prompt(&history);
+        (0..DRAWS).for_each(|_| counts[chooser.choose(&mut row, &mut Everything).unwrap().0 as usize] += 1);
+        assert_eq!(row.copied, is_copied, "{settings:?}");
+        assert!(fits(&counts, &distribution(&logits, &settings, &history)), "{settings:?}");
+        let colder = Sampling { temperature: 0.85 * settings.temperature, ..settings };
+        assert!(!fits(&counts, &distribution(&logits, &colder, &history)), "{colder:?}");
+    }
 }
 
 #[test]
