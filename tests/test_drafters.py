@@ -1,5 +1,6 @@
 """Every drafter, alone and with others, leaves the model's output as it is."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -78,6 +79,19 @@ def test_a_request_chooses_its_drafters_and_gets_the_same_tokens(everything):
 
 def test_a_look_up_drafts_nothing_where_nothing_repeats(everything):
     assert complete(everything, [300, 301], n_predict=20, **{"speculative.type": "ngram-simple"})[1] == 0
+
+
+def test_look_ups_draft_beside_a_head_by_default_and_take_no_memory(serve):
+    flags = ("-m", models.tiny().model, *SIZES)
+    server, prompt = serve(*flags), [*range(300, 340), *range(345, 500), 300, 301, 302]
+    assert "n-gram lookup is active, with drafts of up to 4 tokens" in server.log
+    plain = complete(server, prompt, **{"speculative.type": "none"})[0]
+    for kinds in ("ngram-simple", None):
+        tokens, _, accepted = complete(server, prompt, **{"speculative.type": kinds})
+        assert tokens == plain and accepted > 0
+    plans = [run_sublet("plan", *flags, "--json", *more).stdout for more in ((), ("--spec-type", "draft-mtp"))]
+    default, head_alone = ({part: json.loads(plan)[part] for part in ("sizes", "usage")} for plan in plans)
+    assert default == head_alone
 
 
 def test_look_ups_copy_a_text_with_real_weights(serve, smolvlm):

@@ -119,7 +119,7 @@ fn announce_drafting(config: &Config, offered: &[DrafterKind], active: &[Drafter
         };
         if active.contains(&kind) {
             tracing::info!("{name} is active, with drafts of up to {} tokens", config.longest_draft(kind));
-        } else if offered.contains(&kind) {
+        } else if offered.contains(&kind) && config.sizes.draft_depth > 0 {
             tracing::info!("{name} is not active: {NO_WAY_BACK}");
         } else if kind == DrafterKind::Head && config.model.weights.mtp {
             tracing::info!("{name} is not active: the model's file has no MTP head");

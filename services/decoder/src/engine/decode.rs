@@ -80,12 +80,10 @@ impl Rounds {
         room: usize,
     ) -> Vec<Turn> {
         let offers = terms.drafters.iter().map(|&kind| {
-            let record = |&slot: &usize| {
-                device.has_guess(kind, roster.conversation(slot)).then(|| roster.task(slot).acceptance[kind])
-            };
-            (kind, slots.iter().map(record).collect())
+            (kind, slots.iter().map(|&slot| device.offer(kind, roster.conversation(slot), slots.len())).collect())
         });
-        let mut turns = self.chooser.next(terms.ceiling, &offers.collect::<Vec<_>>());
+        let records: Vec<_> = slots.iter().map(|&slot| roster.task(slot).acceptance).collect();
+        let mut turns = self.chooser.next(terms.ceiling, offers.collect(), &records);
         for turn in &mut turns {
             if let Round::Verify(depth) = &mut turn.round {
                 *depth = room.min(*depth);
@@ -132,19 +130,13 @@ impl Rounds {
         for (index, (&slot, draft)) in slots.iter().zip(&drafts).enumerate() {
             let task = roster.task_mut(slot);
             let verdict = accept(task, &mut outputs, index * rows, draft);
-            for (turn, guess) in turns.iter().zip(guesses.iter().map(|drafts| &drafts[index])) {
-                let record = &mut task.acceptance[turn.kind];
-                if turn.round == Round::Probe && !guess.is_empty() {
-                    record.record_probe(verdict.tokens.first() == guess.first());
-                }
-                if turn.leads && verdict.outcome.is_none() {
-                    record.record(draft.len(), verdict.kept - 1);
-                }
+            for (turn, guesses) in turns.iter().zip(&guesses) {
+                task.acceptance.score(turn, index, &guesses[index], &verdict.tokens);
             }
             verdicts.push(verdict);
         }
         slots.iter().zip(&verdicts).try_for_each(|(&slot, verdict)| device.keep(slot, verdict.kept))?;
-        self.chooser.record(&turns, began.elapsed());
+        self.chooser.record(&turns, began.elapsed(), verdicts.iter().map(|verdict| verdict.kept).sum());
         Ok(verdicts)
     }
 }

@@ -115,12 +115,13 @@ impl Device {
         model.catch_up(&mut self.lessor, conversation, read).map_err(internal)
     }
 
-    /// Whether a drafter would guess anything now. It is asked before each draft that has a depth.
-    pub fn has_guess(&mut self, kind: DrafterKind, conversation: Conversation<'_>) -> bool {
+    /// If a drafter would guess anything for one of a round's `replies`: the length of its n-gram match, or zero. It is
+    /// asked before each draft that has a depth.
+    pub fn offer(&mut self, kind: DrafterKind, conversation: Conversation<'_>, replies: usize) -> Option<usize> {
         match (kind, &self.draft_model, &mut self.ngram) {
-            (DrafterKind::Model, Some(model), _) => model.has_guess(conversation),
-            (DrafterKind::Ngram, _, Some(ngram)) => ngram.has_guess(conversation),
-            _ => true,
+            (DrafterKind::Model, Some(model), _) => model.has_guess(conversation).then_some(0),
+            (DrafterKind::Ngram, _, Some(ngram)) => ngram.search(conversation, replies),
+            _ => Some(0),
         }
     }
 
@@ -132,7 +133,7 @@ impl Device {
         conversations: &[Conversation<'_>],
         depth: usize,
     ) -> Result<Vec<Vec<Token>>, Error> {
-        match (kind, &mut self.draft_model, &mut self.ngram) {
+        match (kind, &mut self.draft_model, &self.ngram) {
             (DrafterKind::Model, Some(model), _) => {
                 model.draft(&mut self.lessor, conversations, depth).map_err(internal)
             }

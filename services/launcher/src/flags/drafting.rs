@@ -14,10 +14,10 @@ use super::values::Switch;
 #[command(next_help_heading = "Speculative decoding")]
 pub struct DraftingFlags {
     /// The drafters, with commas between: draft-mtp, draft-simple, ngram-simple (as is any other ngram- kind), or none
-    /// [default: the model's MTP head, if it has one, and --model-draft]
+    /// [default: the model's MTP head, if it has one, and --model-draft; beside either, ngram-simple within their draft length]
     #[arg(long, env = "LLAMA_ARG_SPEC_TYPE", value_name = "KIND", value_delimiter = ',', value_parser = word)]
     spec_type: Vec<String>,
-    /// Add ngram-simple to the drafters
+    /// Add ngram-simple to the drafters, with memory for its longer drafts
     #[arg(long, switch("off"))]
     spec_default: bool,
     /// The draft model: a smaller model with the same vocabulary, an MTP head, or Gemma's assistant
@@ -85,9 +85,11 @@ impl DraftingFlags {
         self.allows_mtp() && self.model_draft.is_none()
     }
 
-    /// The fewest tokens that a look-up matches, if look-ups draft.
+    /// The fewest tokens that a look-up matches, if look-ups draft. Unless they are named, they only use the room that the
+    /// plan has made for other drafts. A pinned length promises the same bits each time, which a timed choice would break.
     pub fn ngram(&self) -> Option<usize> {
-        self.names(DrafterKind::Ngram).then_some(self.spec_ngram_simple_size_n as usize)
+        let by_default = self.spec_type.is_empty() && self.spec_draft_n_min < self.longest_computed();
+        (by_default || self.names(DrafterKind::Ngram)).then_some(self.spec_ngram_simple_size_n as usize)
     }
 
     pub fn longest_computed(&self) -> u32 {
@@ -105,7 +107,7 @@ impl DraftingFlags {
             Some(given) => vec![given],
             None => COMPUTED_DEPTHS.to_vec(),
         };
-        if drafters.contains(&DrafterKind::Ngram) {
+        if self.names(DrafterKind::Ngram) {
             let (computed, longest) = (depths.last().copied().unwrap_or(0), self.longest_look_up());
             let shorter = [2, 4, 8, 16, 32].into_iter().filter(|depth| *depth < longest);
             depths.extend(shorter.chain([longest]).filter(|depth| *depth > computed));

@@ -57,9 +57,22 @@ fn the_ceilings_on_drafts_follow_the_drafters() {
     let depths = |line, drafters: &[_]| flags(line).drafting.depths(drafters);
     assert_eq!(depths("--draft-max 5", &[]), [0]);
     assert_eq!(depths("", &[Model]), [2, 3, 4]);
-    assert_eq!(depths("--draft-max 3", &[Head, Ngram]), [3, 4, 8, 15]);
-    assert_eq!(depths("--draft-max 8 --spec-ngram-simple-size-m 6", &[Head, Ngram]), [8]);
-    assert_eq!(depths("--spec-ngram-simple-size-m 48", &[Ngram]), [2, 4, 8, 16, 32, 48]);
+    assert_eq!(depths("--spec-default --draft-max 3", &[Head, Ngram]), [3, 4, 8, 15]);
+    assert_eq!(depths("--spec-default --draft-max 8 --spec-ngram-simple-size-m 6", &[Head, Ngram]), [8]);
+    assert_eq!(depths("--spec-default --spec-ngram-simple-size-m 48", &[Ngram]), [2, 4, 8, 16, 32, 48]);
+}
+
+#[test]
+fn look_ups_draft_by_default_but_get_no_memory_of_their_own() {
+    use sublet_domain::DrafterKind::{Head, Ngram};
+    for line in ["", "--draft-max 3", "--draft-min 1 --spec-ngram-simple-size-m 48"] {
+        let drafting = flags(line).drafting;
+        assert_eq!(drafting.ngram(), Some(3));
+        assert_eq!((drafting.depths(&[Head, Ngram]), drafting.depths(&[Ngram])), (drafting.depths(&[Head]), vec![0]));
+    }
+    for line in ["--spec-type draft-mtp", "--spec-type none", "--draft-max 0", "--draft-min 3 --draft-max 3"] {
+        assert_eq!(flags(line).drafting.ngram(), None, "{line}");
+    }
 }
 
 #[test]

@@ -40,6 +40,8 @@ impl Acceptance {
 
     /// That of a reply for which the drafter has no guess.
     pub const NO_GUESS: Self = Self { right: 0.0, tried: 1.0, rounds: u32::MAX };
+    /// That of a drafter that is never wrong.
+    pub const FLAWLESS: Self = Self { right: 1.0, ..Self::NO_GUESS };
 
     /// The starting point for another reply: the same rate, lightly held.
     pub fn handed_on(self) -> Self {
@@ -129,6 +131,7 @@ impl Depth {
         let opening = replies.iter().any(|reply| reply.rounds < OPENING_ROUNDS);
         if replies.len() != self.slots
             || self.stint.len() >= STINT
+            || !self.range.contains(&self.current)
             || (opening && !self.stint.is_empty() && self.current == 0)
         {
             self.close_stint();
@@ -159,12 +162,32 @@ impl Depth {
         }
     }
 
+    fn is_timed(&self, slots: usize) -> bool {
+        self.costs.keys().any(|timed| timed.0 == slots)
+    }
+
     /// The tokens a second that it promises for these replies. One that has not been timed promises everything.
     pub fn promise(&self, replies: &[Acceptance]) -> f64 {
-        if !self.costs.keys().any(|(slots, _)| *slots == replies.len()) {
+        if !self.is_timed(replies.len()) {
             return f64::INFINITY;
         }
-        self.range.clone().map(|depth| self.speed(replies, depth)).fold(0.0, f64::max)
+        self.range.clone().map(|depth| self.speed(replies, depth, Timing::hoped_seconds)).fold(0.0, f64::max)
+    }
+
+    /// The best depth for these replies and its tokens a second, with no hope in them. None until it has been timed.
+    pub fn fastest(&self, replies: &[Acceptance]) -> Option<(usize, f64)> {
+        self.is_timed(replies.len()).then(|| self.best(replies, |timing| timing.seconds))
+    }
+
+    /// Notes what a round took without any drafting, whoever chose its depth.
+    pub fn watch(&mut self, slots: usize, round: Round, verifying: Duration) {
+        let depth = if let Round::Verify(depth) = round { depth } else { 0 };
+        let is_same = (slots, depth) == (self.slots, self.current);
+        if !is_same || self.stint.len() >= STINT {
+            self.close_stint();
+            (self.slots, self.current, self.stayed) = (slots, depth, is_same);
+        }
+        self.stint.push(verifying.as_secs_f64());
     }
 
     /// What it does in a round that another drafter leads.
@@ -200,11 +223,11 @@ impl Depth {
     }
 
     /// What a round takes at `depth`: as timed, or on the line through the two nearest depths that have been.
-    fn cost(&self, slots: usize, depth: usize) -> f64 {
+    fn cost(&self, slots: usize, depth: usize, seconds: fn(Timing) -> f64) -> f64 {
         let hoped = |depth: f64| HOPED_DRAFT_COST.mul_add(depth, 1.0);
-        let mut timed: Vec<_> =
-            self.range.clone().filter_map(|at| Some((at, self.costs.get(&(slots, at))?.hoped_seconds()))).collect();
-        timed.sort_by_key(|(at, _)| at.abs_diff(depth));
+        let timed = self.costs.iter().filter(|(timed, _)| timed.0 == slots);
+        let mut timed: Vec<_> = timed.map(|(&(_, at), &timing)| (at, seconds(timing))).collect();
+        timed.sort_by_key(|&(at, _)| (at.abs_diff(depth), at));
         let mut nearest = timed.into_iter().map(|(at, cost)| (at as f64, cost));
         let depth = depth as f64;
         match (nearest.next(), nearest.next()) {
@@ -220,13 +243,19 @@ impl Depth {
         }
     }
 
-    fn speed(&self, replies: &[Acceptance], depth: usize) -> f64 {
-        replies.iter().map(|reply| reply.tokens_per_round(depth)).sum::<f64>() / self.cost(replies.len(), depth)
+    fn speed(&self, replies: &[Acceptance], depth: usize, seconds: fn(Timing) -> f64) -> f64 {
+        let tokens: f64 = replies.iter().map(|reply| reply.tokens_per_round(depth)).sum();
+        tokens / self.cost(replies.len(), depth, seconds)
+    }
+
+    fn best(&self, replies: &[Acceptance], seconds: fn(Timing) -> f64) -> (usize, f64) {
+        let speeds = self.range.clone().map(|depth| (depth, self.speed(replies, depth, seconds)));
+        let favoured = |&(depth, speed): &(usize, f64)| speed * if depth == self.current { MARGIN } else { 1.0 };
+        speeds.max_by(|a, b| favoured(a).total_cmp(&favoured(b))).unwrap_or((self.current, 0.0))
     }
 
     fn choose(&mut self, replies: &[Acceptance]) {
-        let speed = |depth: usize| self.speed(replies, depth) * if depth == self.current { MARGIN } else { 1.0 };
-        let best = self.range.clone().max_by(|&a, &b| speed(a).total_cmp(&speed(b))).unwrap_or(self.current);
+        let (best, _) = self.best(replies, Timing::hoped_seconds);
         self.stayed = best == self.current;
         self.current = best;
     }
