@@ -10,9 +10,10 @@ from gguf import quants
 
 from harness.cpu_kernels import CpuKernels, error, floats, sigmoid, unwritten
 from models.shaped import KERNEL_FORMATS, quantized
+from peer import screen
 
 FILES = ["arguments.h", "prelude.cu", "products.cu", "rounding.cu", "routing.cu"]
-FILES += ["formats.cu", "routed.cu", "matmul.cu", "grouped.cu"]
+FILES += ["formats.cu", "routed.cu", "matmul.cu", "grouped.cu", "screen.cu"]
 # A server compiles a module for each format. Here one library has them all.
 TEMPLATES = {
     "routed_up": ("Routed", "first_half<{}>"),
@@ -226,3 +227,23 @@ def test_a_prompts_experts_are_summed_whether_many_tokens_choose_one_or_none(ker
     kernels.launch("sum_experts", (tokens,), (256,), fields)
     gated, raised = np.split(np.einsum("terw,tw->ter", matrices[chosen], inputs), 2, -1)
     assert error(output, np.einsum("terw,tew,te->tr", down[chosen], silu(gated) * raised, shares)) < HALVES_TOLERANCE
+
+
+def test_a_screen_gives_the_best_of_its_classes_best_tokens_with_its_logit(kernels):
+    # Only the first block's classes are run. Two of them have a token more.
+    rng, (classes, slots, width, rows) = np.random.default_rng(2), (8, 32, 768, 5)
+    tokens = np.arange(slots)[:, None] * screen.CLASSES + np.arange(classes)
+    tokens = tokens[tokens < 20 * screen.CLASSES + 2]
+    own, head = drawn(DEFAULT, len(tokens), width)
+    packed = np.zeros((tokens[-1] + 1, own.shape[1]), np.uint8)
+    packed[tokens], inputs, output = own, floats(rng, rows, width), unwritten((2, rows))
+    inputs[0] = head[-1]
+    fields = {"weights.data": packed, "weights.row_bytes": packed.shape[1], "input": inputs, "output": output}
+    fields |= {"codes": unwritten((classes, slots, width // 16), np.int32), "scales": unwritten((classes, slots))}
+    fields |= {"width": width, "vocabulary": len(packed), "slots": slots, "rows": rows}
+    kernels.launch("make_screen", (slots,), (256,), fields)
+    kernels.launch("screen_classes", (1, 2), (256,), fields)
+    candidates = screen.candidates(head, inputs, classes)
+    logits = np.take_along_axis(inputs @ head.T, candidates, 1)
+    assert (output[1] == tokens[candidates[np.arange(rows), logits.argmax(1)]]).all() and output[1, 0] == tokens[-1]
+    assert error(output[0], logits.max(1)) < HALVES_TOLERANCE

@@ -139,9 +139,12 @@ void multiply_add(float (&sums)[4], uint4 left, unsigned right_low, unsigned rig
     });
 }
 
-void multiply_bytes(int (&sums)[4], uint4 left, unsigned right_low, unsigned right_high, int start) {
-    std::ranges::fill(sums, start);
+void multiply_add(int (&sums)[4], uint4 left, unsigned right_low, unsigned right_high) {
     tile_product(sums, left, right_low, right_high, [](unsigned a, unsigned b) { return __dp4a(a, b, 0); });
+}
+
+void multiply_bytes(int (&sums)[4], uint4 left, unsigned right_low, unsigned right_high, int start) {
+    std::ranges::fill(sums, start), multiply_add(sums, left, right_low, right_high);
 }
 
 uint4 load_matrices(const uint4 * row) {

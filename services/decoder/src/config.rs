@@ -102,6 +102,8 @@ pub struct Sizes {
     pub slots: u32,
     /// The longest draft. Zero turns drafting off.
     pub draft_depth: u32,
+    /// Whether the MTP head may have a copy of its output matrix in two bits, with which it drafts faster.
+    pub screens: bool,
 }
 
 impl Sizes {

@@ -161,6 +161,7 @@ impl Own {
             max_rows: sizes.rows(),
             draft_depth: sizes.draft_depth as usize,
             head: sizes.draft_depth > 0 && self.model.has_head(),
+            screens: sizes.screens,
             embeddings: config.embeddings,
             cache: config.cache,
             head_cache: config.draft_cache,

@@ -69,6 +69,19 @@ struct Matmul {
     Codebook codebook;
 };
 
+// A *screen* is an output matrix in two bits a weight. Token t is in *class* t % SCREEN_CLASSES, and a class's tokens lie in
+// *slots*, 16 to a tile.
+enum { SCREEN_CLASSES = 4096, MOST_SCREEN_SLOTS = 256, MOST_SCREEN_WIDTH = 5120, SCREEN_ROWS = 4, SCREEN_WARPS = 8 };
+struct Screen {
+    Matrix weights;
+    unsigned * codes;     // [SCREEN_CLASSES][slots][width / 16], within a tile in the order of the tensor cores
+    float * scales;       // [SCREEN_CLASSES][slots]
+    const float * input;  // [rows][width]
+    float * output;       // [2][rows][blocks]: each block's best logit, and then its token
+    int width, vocabulary, slots, rows;
+    Codebook codebook;
+};
+
 // Picks each token's likeliest experts.
 enum { MOST_EXPERTS = 512, CHOICE_WARPS = 4 };
 struct Choice {

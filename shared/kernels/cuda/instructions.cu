@@ -101,6 +101,13 @@ __device__ inline void multiply_add(uint2 & sums, uint4 left, unsigned right_low
         : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right_low), "r"(right_high));
 }
 
+// sums (16 x 8) += left (16 x 32) * right (32 x 8), of signed bytes.
+__device__ inline void multiply_add(int (&sums)[4], uint4 left, unsigned right_low, unsigned right_high) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right_low), "r"(right_high));
+}
+
 // start + left (16 x 32) * right (32 x 8), of signed bytes.
 __device__ inline void multiply_bytes(int (&sums)[4], uint4 left, unsigned right_low, unsigned right_high, int start) {
     asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%10,%10,%10};"

@@ -58,3 +58,9 @@ __device__ inline uint4 shrunk_halves(const float * x) {
 __device__ inline unsigned chunk_place(unsigned token, unsigned chunk, unsigned chunks) {
     return (token / 8 * chunks + chunk) * 8 + (token % 8 ^ ((chunk >> 3 ^ chunk >> 6) & 3) * 2);
 }
+
+// Sorts as the float does.
+__device__ inline unsigned sort_key(float value) {
+    const unsigned bits = __float_as_uint(value);
+    return bits >> 31 ? ~bits : bits | 1u << 31;
+}

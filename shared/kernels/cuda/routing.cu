@@ -10,8 +10,7 @@ KERNEL(CHOICE_WARPS * WARP) choose_experts(const Choice a) {
     unsigned keys[OWN];
 #pragma unroll
     for (int i = 0; i < OWN; i++) {
-        const unsigned bits = __float_as_uint(logits[min(i * WARP + lane, a.experts - 1)]);
-        const unsigned key = bits >> 31 ? ~bits : bits | 1u << 31;
+        const unsigned key = sort_key(logits[min(i * WARP + lane, a.experts - 1)]);
         keys[i] = i * WARP + lane < a.experts ? key + !key : 0;
     }
     int own_choice = 0;

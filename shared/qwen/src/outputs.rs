@@ -1,7 +1,7 @@
 //! What a pass gave.
 
 use sublet_domain::Token;
-use sublet_ggml::{Backend, Computer, Error, HostBuffer, Program, Read, Result};
+use sublet_ggml::{Backend, Computer, Error, Handle, HostBuffer, Program, Read, Result};
 
 use crate::programs::{LogitPorts, Ports};
 
@@ -10,7 +10,7 @@ pub(crate) struct Buffers {
     order: HostBuffer,
     kept: HostBuffer,
     masses: HostBuffer,
-    /// The final states, or one row of logits.
+    /// The final states, a draft's candidates, or one row of logits.
     floats: HostBuffer,
 }
 
@@ -20,6 +20,7 @@ pub struct Outputs<'a> {
     program: &'a Program,
     buffers: &'a mut Buffers,
     logits: Option<LogitPorts>,
+    candidates: Option<Handle>,
     has_states: bool,
 }
 
@@ -42,11 +43,18 @@ impl Buffers {
             (logits.map(|ports| ports.order), &mut self.order),
             (logits.map(|ports| ports.kept), &mut self.kept),
             (logits.and_then(|ports| ports.masses), &mut self.masses),
-            (ports.states, &mut self.floats),
+            (ports.states.or(ports.candidates), &mut self.floats),
         ];
         let reads = wanted.into_iter().filter_map(|(from, into)| Some(Read { from: from?, bytes: None, into }));
         computer.run(program, threads, &mut reads.collect::<Vec<_>>())?;
-        Ok(Outputs { computer, program, buffers: self, logits, has_states: ports.states.is_some() })
+        Ok(Outputs {
+            computer,
+            program,
+            buffers: self,
+            logits,
+            candidates: ports.candidates,
+            has_states: ports.states.is_some(),
+        })
     }
 }
 
@@ -100,6 +108,13 @@ impl Outputs<'_> {
 
     /// The likeliest token of one output.
     pub fn best(&self, output: usize) -> Token {
+        if let Some([count, rows, ..]) = self.candidates.map(|port| self.program.node(port).shape()) {
+            let [logits, tokens] =
+                [output, rows + output].map(|row| &self.buffers.floats.values::<f32>()[row * count..][..count]);
+            return Token(
+                logits.iter().zip(tokens).max_by(|a, b| a.0.total_cmp(b.0)).map_or(0, |(_, &token)| token as i32),
+            );
+        }
         let logits = self.blocks(output).take(2).flat_map(|(tokens, logits)| tokens.zip(logits));
         Token(logits.max_by(|a, b| a.1.total_cmp(b.1)).map_or(0, |(token, _)| token as i32))
     }

@@ -1,12 +1,12 @@
 //! The graph of each kind of pass, and the memory that a runner of them takes.
 
 use sublet_domain::Bytes;
-use sublet_ggml::{CacheTypes, Computer, Error, Graph, Handle, Place, Result, Type};
-use sublet_kernels::{Forms, PagedAttention};
+use sublet_ggml::{CacheTypes, Computer, Error, Graph, Handle, Place, Result, Stored, Tensor, Type};
+use sublet_kernels::{Forms, PagedAttention, Screen};
 
 use crate::cache::{Backing, Cache, Capacity, Keeps, cell_bytes};
 use crate::ops::attention::GATHERED_TOKENS;
-use crate::ops::{Feeds, Ops, Setting};
+use crate::ops::{Feeds, Ops, Setting, shortlist};
 use crate::shape::{Output, Shape};
 use crate::sizes::{PAGE, Sizes};
 use crate::weights::{Layer, Mixer};
@@ -27,6 +27,8 @@ pub struct Settings {
     pub draft_depth: usize,
     /// Whether the MTP head drafts.
     pub head: bool,
+    /// Whether it may have a copy of its output matrix in two bits, with which a draft reads less.
+    pub screens: bool,
     /// Whether a pass may give embeddings.
     pub embeddings: bool,
     /// The formats of the model's cells.
@@ -46,7 +48,7 @@ pub struct Settings {
 /// What a model and its runner take of their device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Needs {
-    /// The weights, with the head's and the adapters'.
+    /// The weights, with the head's, its screen and the adapters'.
     pub weights: Bytes,
     /// The pages on the device.
     pub pool: Bytes,
@@ -64,6 +66,15 @@ pub(crate) struct Ports {
     pub feeds: Feeds,
     pub states: Option<Handle>,
     pub logits: Option<LogitPorts>,
+    /// In place of the logits: see [`Screen::candidates`].
+    pub candidates: Option<Handle>,
+}
+
+impl Ports {
+    /// With no results.
+    fn bare(embeddings: Tensor<'_>, ops: Ops<'_>) -> Self {
+        Self { embeddings: embeddings.handle(), feeds: ops.finish(), states: None, logits: None, candidates: None }
+    }
 }
 
 /// See [`crate::ops::shortlist::Shortlist`].
@@ -133,6 +144,15 @@ impl Model {
         Cache::new(self.backend, &self.sizes, &Vec::from_iter(self.layers(settings.head).map(keeps)), capacity, backing)
     }
 
+    /// The matrix that gets a screen, if any does.
+    pub(crate) fn screened(&self, settings: &Settings) -> Option<&Stored> {
+        let is_wanted = settings.head && settings.screens && settings.forms.has_kernel(shortlist::SCREEN);
+        self.head
+            .as_ref()
+            .map(|head| &head.output.weights)
+            .filter(|weights| is_wanted && Screen::size(weights).is_some())
+    }
+
     /// No graph of this shape has more tensors.
     pub(crate) fn most_tensors(&self, shape: &Shape, layers: usize, attending: usize) -> usize {
         // An adapter adds four nodes to each of a layer's matrices, and plain forms have some for each part of a pass.
@@ -145,7 +165,7 @@ impl Model {
         layers * (per_layer + 64) + attending * indexing + ngrams
     }
 
-    pub(crate) fn graph(&self, setting: Setting<'_>, shape: &Shape) -> (Graph, Ports) {
+    pub(crate) fn graph(&self, setting: Setting<'_>, screen: Option<&Screen>, shape: &Shape) -> (Graph, Ports) {
         let tensors = self.most_tensors(shape, self.trunk.layers.len() + 2, setting.cache.attending().count());
         let graph = Graph::new(self.backend, tensors);
         let (ops, embeddings) =
@@ -154,6 +174,11 @@ impl Model {
             Some(head) if shape.is_draft => {
                 let hidden = forward::head(&ops, head, embeddings, ops.kept_hidden());
                 ops.keep_hidden(hidden);
+                if let Some(screen) = screen {
+                    let candidates = Some(screen.candidates(ops.final_state(&head.exit, hidden)).output());
+                    let ports = Ports { candidates, ..Ports::bare(embeddings, ops) };
+                    return (graph, ports);
+                }
                 (hidden, &head.exit, &head.output)
             }
             Some(head) => {
@@ -164,7 +189,7 @@ impl Model {
             }
             None if shape.output == Output::Nothing => {
                 forward::trunk_cache(&ops, &self.trunk, embeddings);
-                let ports = Ports { embeddings: embeddings.handle(), feeds: ops.finish(), states: None, logits: None };
+                let ports = Ports::bare(embeddings, ops);
                 return (graph, ports);
             }
             None => (forward::trunk(&ops, &self.trunk, embeddings), &self.trunk.exit, &self.trunk.output),
@@ -181,7 +206,7 @@ impl Model {
             LogitPorts { all: logits.output(), order: shortlist.order.output(), kept: shortlist.kept.output(), masses }
         });
         let states = (shape.output == Output::Embeddings).then(|| ops.final_state(exit, hidden).output());
-        let ports = Ports { embeddings: embeddings.handle(), feeds: ops.finish(), states, logits };
+        let ports = Ports { states, logits, ..Ports::bare(embeddings, ops) };
         (graph, ports)
     }
 
@@ -212,7 +237,7 @@ impl Model {
                 shortlist: usize::MAX / 2,
                 scales: vec![1.0; self.adapters],
             };
-            scratch = scratch.max(computer.measure(self.graph(setting, &shape).0)?);
+            scratch = scratch.max(computer.measure(self.graph(setting, None, &shape).0)?);
         }
         // How many ways attention's kernels split a pass jumps with its length, so a shorter one may take more.
         let splits = Bytes::of(if setting.has_attention_kernel() && self.sizes.indexer.is_none() {
@@ -225,7 +250,7 @@ impl Model {
             .as_ref()
             .filter(|head| settings.head && (head.layer.place == Place::Device || !self.backend.is_gpu()));
         Ok(Needs {
-            weights: self.on_device,
+            weights: self.on_device + Bytes::of(self.screened(settings).and_then(Screen::size).unwrap_or(0)),
             pool: cache.pool_bytes,
             head_share: Bytes::of(head.map_or(0, |_| {
                 (settings.pages - settings.far_pages) * PAGE * cell_bytes(&self.sizes, settings.head_cache)

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use sublet_domain::{Bytes, Position, Token, TokenCount};
 use sublet_ggml::{Computer, Error, HostCopy, Program, Result, Row, Runs, Scratch, Span, Stager, Stash};
+use sublet_kernels::Screen;
 use sublet_vram::Arena;
 
 use crate::Model;
@@ -85,6 +86,7 @@ pub struct Runner {
     slots: Vec<Slot>,
     has_plain_attention: bool,
     cache: Cache,
+    screen: Option<Screen>,
     settings: Settings,
     model: Arc<Model>,
 }
@@ -109,9 +111,12 @@ impl Runner {
         let lent_frames =
             cache.device_pool().map_or(0, |pool| lent.get().div_ceil(pool.strides()[1]).min(pool.shape()[1]));
         let stash = cache.device_pool().filter(|_| lent_frames > 0);
+        let (mut computer, screen) = (Computer::new(backend)?, model.screened(settings).map(Screen::new).transpose()?);
+        screen.iter().try_for_each(|screen| screen.fill(&mut computer))?;
         Ok(Self {
             programs: Vec::new(),
-            computer: Computer::new(backend)?,
+            computer,
+            screen,
             buffers: Buffers::new(backend),
             scratch: Scratch::within(backend, pool_start, arena),
             stager: Stager::new(backend),
@@ -289,7 +294,8 @@ impl Runner {
         if let Some((oldest, _)) = alike.next().filter(|_| alike.count() + 1 >= most) {
             self.programs.remove(oldest);
         }
-        let (graph, ports) = self.model.graph(self.settings.setting(&self.model, &self.cache), &shape);
+        let (graph, ports) =
+            self.model.graph(self.settings.setting(&self.model, &self.cache), self.screen.as_ref(), &shape);
         let _in_arena = self.scratch.enter();
         self.programs.push((shape, self.computer.prepare(graph, runs)?, ports));
         Ok(())

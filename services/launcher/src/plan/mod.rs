@@ -118,6 +118,10 @@ impl Plan {
 
         let (placement @ Placement { mode, process, host_experts }, sizes) = chosen.unwrap_or(smallest);
         let (mmproj_mode, encoder_process) = settings.has_own_encoder().then_some((mode, process)).unzip();
+        // A screen gets only the memory that nothing else has use for.
+        let is_fastest = (sizes, mode, process, host_experts) == (options.fastest(), modes[0], processes[0], 0);
+        let screens = chosen.is_some() && meter.cost(placement, Sizes { screens: true, ..sizes }) <= budget;
+        let sizes = Sizes { screens, ..sizes };
         let usage = meter.usage(placement, sizes)?;
         let mut forms = forms.clone();
         if let Some(encoder) = mmproj_mode.and_then(|mode| settings.encoder(&device, mode)) {
@@ -138,7 +142,7 @@ impl Plan {
             spare,
             free,
             available,
-            is_ample: (sizes, mode, process, host_experts) == (options.fastest(), modes[0], processes[0], 0),
+            is_ample: is_fastest && screens,
         };
         if process == Process::Decoder && processes.len() > 1 && chosen.is_some() {
             tracing::info!(

@@ -25,6 +25,7 @@ impl Options {
             micro_batch: self.micro_batches[0],
             draft_depth: self.draft_depths[0],
             slots: self.slots[0],
+            screens: false,
         }
     }
 

@@ -6,7 +6,7 @@ mod trial;
 use std::collections::BTreeMap;
 
 use sublet_ggml::{CacheTypes, Place, Result, Stored, Type};
-use sublet_kernels::{Form, Forms, IndexShape, Matmul, Random, Rounded, SmallMatmul};
+use sublet_kernels::{Form, Forms, IndexShape, Matmul, Random, Rounded, Screen, SmallMatmul};
 
 use self::trial::{CAPACITY, EXPERT_PASSES, MOST_ROWS, NEAR_PAGES, PASSES, ROUND_PASSES, SHORT_PASSES, Trial};
 use crate::Model;
@@ -30,6 +30,7 @@ enum Subject<'a> {
     Routed(&'a Experts),
     Mix(&'a Mix),
     Shortlist,
+    Screen(&'a Stored),
 }
 
 impl Model {
@@ -53,6 +54,7 @@ impl Model {
 
     fn subjects(&self, cache: CacheTypes, head_cache: CacheTypes) -> Vec<(String, Subject<'_>)> {
         let mut subjects = vec![(shortlist::NAME.into(), Subject::Shortlist)];
+        subjects.extend(self.head.iter().map(|head| (shortlist::SCREEN.into(), Subject::Screen(&head.output.weights))));
         for layer in self.layers(true) {
             subjects.push(match &layer.mixer {
                 Mixer::Attention(_) => {
@@ -102,6 +104,7 @@ impl Model {
             Subject::Routed(weights) => weights.kernel(self.sizes.experts_used).is_some(),
             Subject::Norm(weights) => weights.backend().is_gpu() && Rounded::takes(self.sizes.width),
             Subject::Matmul(_) => true,
+            Subject::Screen(weights) => Screen::size(weights).is_some(),
             Subject::Mix(mix) => mix.kernel().is_some(),
             Subject::Shortlist => self.trunk.output.weights.backend().is_gpu(),
         }
@@ -222,6 +225,20 @@ impl Model {
                     shares.map_or(x, |shares| x.concat(shares.scale(8.0), 0))
                 })
             }
+            Subject::Screen(weights) => {
+                let matrix = drawn(&mut random, weights.kind(), &[sizes.width, Screen::LEAST_VOCABULARY + 48])?;
+                let ((inputs, tokens), screen) =
+                    (favouring_rows(&mut random, &matrix.weights)?, Screen::new(&matrix.weights)?);
+                // The expected token, which is all but the likeliest.
+                trial.run(&SHORT_PASSES, [inputs], |ops, [x]| {
+                    if form == Form::Plain {
+                        return (ops.linear(&matrix, x).softmax() * ops.stored(&tokens)).sum_rows();
+                    }
+                    screen.filling(x.graph()).schedule();
+                    let candidates = screen.candidates(x);
+                    (candidates.narrow(2, 0, 1).softmax() * candidates.narrow(2, 1, 1)).sum_rows()
+                })
+            }
             Subject::Shortlist => {
                 // Equal maxima may be ranked either way.
                 let (distinct, usual) =
@@ -232,6 +249,24 @@ impl Model {
             }
         }
     }
+}
+
+/// Inputs that each give one row of a matrix by far the greatest product, and the numbers of all its rows.
+fn favouring_rows(random: &mut Random, weights: &Stored) -> Result<(Stored, Stored)> {
+    const INPUTS: usize = 8;
+    let ([width, rows, ..], row_bytes) = (weights.shape(), weights.strides()[1]);
+    let (inputs, numbers) = (random.floats(&[width, INPUTS])?, random.floats(&[rows])?);
+    let write = |tensor: &Stored, first, values: Vec<f32>| {
+        tensor.write(Type::F32.bytes(first), &Vec::from_iter(values.into_iter().flat_map(f32::to_ne_bytes)));
+    };
+    write(&numbers, 0, (0..rows).map(|row| row as f32).collect());
+    for input in 0..INPUTS {
+        let (mut bytes, mut values) = (vec![0; row_bytes], vec![0.0; width]);
+        weights.read((rows - 1 - input * (rows / 9)) * row_bytes, &mut bytes);
+        weights.kind().decode(&bytes, &mut values);
+        write(&inputs, input * width, values.into_iter().map(|value| 100.0 * value).collect());
+    }
+    Ok((inputs, numbers))
 }
 
 /// Random weights in the format of `weights`, with so many experts.

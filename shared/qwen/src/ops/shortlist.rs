@@ -7,6 +7,9 @@ use super::Ops;
 /// The operation's name.
 pub(crate) const NAME: &str = "top logits";
 
+/// That of finding a draft's token through a screen.
+pub(crate) const SCREEN: &str = "draft screen";
+
 /// CUDA sorts up to this many values in one small kernel.
 const MOST_BLOCKS: usize = 1024;
 
