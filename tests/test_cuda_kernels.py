@@ -50,7 +50,7 @@ def test_the_kernels_that_are_launched_compile_with_no_warning(card):
     built = set()
     for source in modules():
         architecture, macros = CARDS[card]
-        log, code = compiled(source, architecture, macros | {"FORMAT": "Q4_K"})
+        log, code = compiled(source, architecture, macros | {"FORMAT": "Q4_K", "GRID_WORDS": 1})
         assert log == ""
         # Each kernel has a section of its own.
         built |= {name.decode() for name in re.findall(rb"\.nv\.info\.(\w+)\0", code)}

@@ -191,11 +191,11 @@ def grouped(kernels, chosen, inputs, experts):
     return groups, picks, halves
 
 
-def group_products(kernels, kernel, kind, matrices, grouping, output, used):
+def group_products(kernels, kernel, kind, matrices, grouping, output, used, which=0):
     (groups, picks, inputs), rows = grouping, matrices[0].shape[1]
     fields = {"weights[0]": matrices[0], "weights[1]": matrices[1], "expert_bytes": matrices[0].strides[0]}
     fields |= {"groups": groups, "picks": picks, "input": inputs, "output": output}
-    fields |= {"width": inputs.shape[-1], "rows": rows, "used": used} | codebook(kind)
+    fields |= {"width": inputs.shape[-1], "rows": rows, "used": used, "which": which} | codebook(kind)
     kernels.launch(named(kernel, kind), (rows // 64, len(groups)), (128,), fields)
 
 
@@ -211,6 +211,32 @@ def test_a_prompts_experts_read_each_format(kernels, kind):
     group_products(kernels, "grouped_up", kind, (gates, ups), grouped(kernels, chosen, inputs, 2), output, 1)
     gated, raised = (np.einsum("trw,tw->tr", each[chosen[:, 0]], inputs) for each in (gate, up))
     assert error(16 * output.astype(np.float32), silu(gated) * raised) < HALVES_TOLERANCE
+
+
+def test_gate_and_up_may_be_in_two_formats(kernels):
+    rng, (tokens, width, rows), kinds = np.random.default_rng(3), (3, 256, 128), (Q.IQ3_S, DEFAULT)
+    packed, matrices = zip(*(drawn(kind, 2, rows, width) for kind in kinds), strict=True)
+    chosen, inputs = routing(rng, tokens, 2, 1), floats(rng, tokens, width)
+    grouping, output, halves = (
+        grouped(kernels, chosen, inputs, 2),
+        unwritten((tokens, rows)),
+        unwritten((tokens, rows), np.float16),
+    )
+    for which, (kind, weights) in enumerate(zip(kinds, packed, strict=True), 1):
+        first, second = np.split(weights, 2, 1)
+        fields = {"gates": first, "chosen": chosen, "input": inputs, "output": output, "expert_bytes": weights[0].size}
+        routed(
+            kernels,
+            "routed_up",
+            kind,
+            (tokens, 4),
+            second,
+            fields | {"width": width, "tile_rows": 16, "used": 1, "which": which},
+        )
+        group_products(kernels, "grouped_up", kind, (first, second), grouping, halves, 1, which)
+    gated, raised = (np.einsum("trw,tw->tr", each[chosen[:, 0]], inputs) for each in matrices)
+    assert error(output, silu(gated) * raised) < BYTES_TOLERANCE
+    assert error(16 * halves.astype(np.float32), silu(gated) * raised) < HALVES_TOLERANCE
 
 
 def test_a_prompts_experts_are_summed_whether_many_tokens_choose_one_or_none(kernels):

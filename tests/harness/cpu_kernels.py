@@ -34,16 +34,18 @@ def fields_of(struct: str, source: str) -> list[str]:
     """Those that hold one number or pointer, as C++ names them."""
     found = re.search(rf"struct {struct} {{(.*?)\n}};", re.sub(r"//.*", "", source), re.DOTALL)
     assert found, f"no struct {struct}"
-    fields = []
+    fields, macros = [], dict(re.findall(r"#define (\w+) (\d+)", source))
     for declaration in found[1].split(";")[:-1]:
         kind = declaration.split()[0]
-        for name, count in re.findall(r"(\w+)(?:\[(\d+)\])?\s*(?:,|$)", declaration):
+        for name, count in re.findall(r"(\w+)(?:\[(\w+)\])?\s*(?:,|$)", declaration):
             inner = (
                 [f".{field}" for field in fields_of(kind, source)]
                 if kind[0].isupper() and "*" not in declaration
                 else [""]
             )
-            fields += [name + part for part in ([f"[{i}]" for i in range(int(count))] if count else inner)]
+            fields += [
+                name + part for part in ([f"[{i}]" for i in range(int(macros.get(count, count)))] if count else inner)
+            ]
     return fields
 
 

@@ -33,11 +33,18 @@ struct StreamMix {
     float epsilon;
 };
 
-// What a format's codes stand for. formats.cu says how each reads it.
+// What a format's codes stand for. formats.cu says how each reads it. It comes last in an argument, so that a format
+// with no grid can be compiled with a shorter one, which its launches then do not copy.
+#ifndef GRID_WORDS
+#define GRID_WORDS 512
+#endif
 struct Codebook {
-    unsigned grid[512];
     unsigned levels[4];  // sixteen bytes
+    unsigned grid[GRID_WORDS];
 };
+
+// Gate and up matrices in two formats take a launch each, in which the halves of that matrix stand for both.
+enum { BOTH, GATE_ALONE, UP_ALONE };
 
 // The tensor cores take inputs in halves, divided by SHRINK so that no activation overflows. 32 quarters of blocks span a
 // stripe of columns, and eight tokens are an *octet*.
@@ -113,7 +120,7 @@ struct Grouped {
     const int * picks;
     const unsigned short * input;  // first half [tokens][width], second [picks][width]
     unsigned short * output;       // first half [picks][rows], second [picks][2 * rows]
-    int width, rows, used;
+    int width, rows, used, which;
     Codebook codebook;
 };
 
@@ -136,7 +143,7 @@ struct Routed {
     const float * shares; // second half only: [tokens][used]
     const float * input;  // first half [tokens][width], second [tokens][used][width]
     float * output;       // first half [tokens][used][rows], second [tokens][rows]
-    int width, rows, tile_rows, used;
+    int width, rows, tile_rows, used, which;
     Codebook codebook;
 };
 

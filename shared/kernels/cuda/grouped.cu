@@ -83,12 +83,19 @@ __device__ inline void multiply_group(const Grouped & a) {
         const int pick = i / 2 * 8 + 2 * quarter + i % 2;
         if (pick >= group.count) break;
         const auto sum = [&](int m, int odd) { return sums[m][i / 2][2 * odd + i % 2]; };
-        unsigned * output = reinterpret_cast<unsigned *>(a.output) + static_cast<long long>(picks[pick]) * (IS_FIRST ? a.rows / 2 : a.rows) + first_row / 2 + pair;
-        if (IS_FIRST) {
-            const auto gated = [&](int odd) { return __fdividef(sum(0, odd) * SHRINK, 1 + __expf(-sum(0, odd) * SHRINK)) * sum(1, odd); };
-            output[0] = pack_halves(gated(0), gated(1));
-        } else {
-            output[0] = pack_halves(sum(0, 0), sum(0, 1)), output[a.rows / 2] = pack_halves(sum(1, 0), sum(1, 1));
+        const auto gate = [&](int m, int odd) { return __fdividef(sum(m, odd), 1 + __expf(-sum(m, odd) * SHRINK)); };
+        const bool is_both = IS_FIRST && a.which == BOTH;
+        unsigned * output = reinterpret_cast<unsigned *>(a.output) + static_cast<long long>(picks[pick]) * (is_both ? a.rows / 2 : a.rows) + first_row / 2 + pair;
+        if (is_both) {
+            output[0] = pack_halves(gate(0, 0) * SHRINK * sum(1, 0), gate(0, 1) * SHRINK * sum(1, 1));
+            continue;
+        }
+#pragma unroll
+        for (int m = 0; m < 2; m++) {
+            unsigned & to = output[m * a.rows / 2];
+            if (!IS_FIRST) to = pack_halves(sum(m, 0), sum(m, 1));
+            else if (a.which == GATE_ALONE) to = pack_halves(gate(m, 0), gate(m, 1));
+            else to = pack_halves(unpack_halves(to).x * SHRINK * sum(m, 0), unpack_halves(to).y * SHRINK * sum(m, 1));
         }
     }
 }

@@ -114,9 +114,12 @@ __device__ inline void first_half(const Routed & a) {
     fetch_part<ROUTED_THREADS / 2>(w, a, part, part ? a.weights.data : a.gates, a.chosen[blockIdx.x]);
     round_inputs(w, a.input + token * a.width, a.width, nullptr, a.width);
     multiply<Format>(w, a, book, 2 * a.tile_rows, a.width);
-    if (const int row = threadIdx.x; row < a.tile_rows) {
-        a.output[blockIdx.x * a.rows + blockIdx.y * a.tile_rows + row] = silu(row_sum(w, row, a.width)) * row_sum(w, a.tile_rows + row, a.width);
-    }
+    if (threadIdx.x >= a.tile_rows) return;
+    const float first = row_sum(w, threadIdx.x, a.width), second = row_sum(w, a.tile_rows + threadIdx.x, a.width);
+    float * output = a.output + blockIdx.x * a.rows * (a.which == BOTH ? 1 : 2) + blockIdx.y * a.tile_rows + threadIdx.x;
+    if (a.which == BOTH) output[0] = silu(first) * second;
+    else if (a.which == GATE_ALONE) output[0] = silu(first), output[a.rows] = silu(second);
+    else output[0] *= first, output[a.rows] *= second;
 }
 
 // Block x is a token. It must follow the first half, which has waited for the router, so that the copy can start at once.

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use sublet_ggml::{Node, Stored, Tensor, Type};
 
 use crate::arguments::{
-    CHOICE_WARPS, Choice, Codebook, ExpertSum, GROUP_PICKS, GROUP_WARP_ROWS, GROUP_WARPS, GROUPING_THREADS, Group,
-    Grouped, Grouping, MOST_COLUMNS, MOST_EXPERTS, MOST_TILE_ROWS, Matrix, ROUNDING_THREADS, ROUTED_THREADS, Routed,
-    TILE_BYTES,
+    BOTH, CHOICE_WARPS, Choice, Codebook, ExpertSum, GATE_ALONE, GROUP_PICKS, GROUP_WARP_ROWS, GROUP_WARPS,
+    GROUPING_THREADS, Group, Grouped, Grouping, MOST_COLUMNS, MOST_EXPERTS, MOST_TILE_ROWS, Matrix, ROUNDING_THREADS,
+    ROUTED_THREADS, Routed, TILE_BYTES, UP_ALONE,
 };
 use crate::formats::{self, BLOCK};
 use crate::module::{Launch, Module, PRODUCTS, at, expect, source};
@@ -49,28 +49,53 @@ impl ExpertRows<'_> {
         matrix(self.stack, input).data.wrapping_add(self.start * self.stack.strides()[1])
     }
 
-    fn routed(self, tile_rows: usize, used: usize, input: Tensor<'_>) -> Routed {
-        Routed {
-            weights: Matrix { data: self.data(input), ..matrix(self.stack, input) },
-            gates: null(),
-            expert_bytes: self.stack.strides()[2] as i64,
-            chosen: null(),
-            shares: null(),
-            input: null(),
-            output: null_mut(),
-            width: self.stack.shape()[0] as i32,
-            rows: self.rows as i32,
-            tile_rows: tile_rows as i32,
-            used: used as i32,
-            codebook: self.codebook(),
-        }
+    /// Its first and its second half.
+    fn halves(self) -> [Self; 2] {
+        [0, self.rows / 2].map(|start| Self { start: self.start + start, rows: self.rows / 2, ..self })
+    }
+}
+
+/// One launch's two matrices, in one format, and what they are of the first half.
+type Pair<'a> = ([ExpertRows<'a>; 2], u32);
+
+fn routed(([first, second], which): Pair<'_>, tile_rows: usize, used: usize, input: Tensor<'_>) -> Routed {
+    Routed {
+        weights: Matrix { data: second.data(input), ..matrix(second.stack, input) },
+        gates: first.data(input),
+        expert_bytes: first.stack.strides()[2] as i64,
+        chosen: null(),
+        shares: null(),
+        input: null(),
+        output: null_mut(),
+        width: first.stack.shape()[0] as i32,
+        rows: first.rows as i32,
+        tile_rows: tile_rows as i32,
+        used: used as i32,
+        which: which as i32,
+        codebook: first.codebook(),
+    }
+}
+
+fn grouped((pair, which): Pair<'_>, used: usize, input: Tensor<'_>) -> Grouped {
+    Grouped {
+        weights: pair.map(|matrix| matrix.data(input)),
+        expert_bytes: pair[0].stack.strides()[2] as i64,
+        groups: null(),
+        picks: null(),
+        input: null(),
+        output: null_mut(),
+        width: pair[0].stack.shape()[0] as i32,
+        rows: pair[0].rows as i32,
+        used: used as i32,
+        which: which as i32,
+        codebook: pair[0].codebook(),
     }
 }
 
 /// The sum, over each token's likeliest experts, of `down(swiglu(gate(x), up(x)))` times the expert's share.
 pub struct RoutedExperts<'a> {
-    matrices: [ExpertRows<'a>; 3],
-    tile_rows: [usize; 2],
+    ups: Vec<Pair<'a>>,
+    down: ExpertRows<'a>,
     used: usize,
 }
 
@@ -84,13 +109,16 @@ impl<'a> RoutedExperts<'a> {
     pub fn new(gate: ExpertRows<'a>, up: ExpertRows<'a>, down: &'a Stored, used: usize) -> Option<Self> {
         let ([inner, width, experts, _], first) = (down.shape(), up.stack.shape());
         let down = ExpertRows { stack: down, start: 0, rows: width };
-        let twins =
-            gate.stack.kind() == up.stack.kind() && gate.stack.shape() == first && gate.tile_rows(2) == up.tile_rows(2);
-        let shaped = [first[0], gate.rows, up.rows, first[2]] == [width, inner, inner, experts];
-        let tile_rows = [up.tile_rows(2)?, down.tile_rows(used)?];
+        let shaped =
+            gate.stack.shape() == first && [first[0], gate.rows, up.rows, first[2]] == [width, inner, inner, experts];
         let few = used <= WARP.min(experts) && experts <= MOST_EXPERTS as usize;
-        let fits = twins && shaped && few && width.max(used * inner) <= MOST_COLUMNS as usize;
-        fits.then_some(Self { matrices: [gate, up, down], tile_rows, used })
+        let tiled = gate.tile_rows(2).and(up.tile_rows(2)).and(down.tile_rows(used)).is_some();
+        let ups = if gate.stack.kind() == up.stack.kind() {
+            vec![([gate, up], BOTH)]
+        } else {
+            vec![(gate.halves(), GATE_ALONE), (up.halves(), UP_ALONE)]
+        };
+        (shaped && few && tiled && width.max(used * inner) <= MOST_COLUMNS as usize).then_some(Self { ups, down, used })
     }
 
     pub(crate) fn module(kind: Type) -> Arc<Module> {
@@ -99,7 +127,7 @@ impl<'a> RoutedExperts<'a> {
 
     /// For an `input` of `[width, tokens]`, and the router's `logits` of `[experts, tokens]`.
     pub fn apply<'g>(&self, input: Tensor<'g>, logits: Tensor<'g>) -> Tensor<'g> {
-        let ([_, width, experts, _], tokens, used) = (self.matrices[2].stack.shape(), input.shape()[1], self.used);
+        let ([_, width, experts, _], tokens, used) = (self.down.stack.shape(), input.shape()[1], self.used);
         expect(input, Type::F32, width * tokens);
         expect(logits, Type::F32, experts * tokens);
         // SAFETY: the sizes are those of the tensors.
@@ -116,31 +144,42 @@ impl<'a> RoutedExperts<'a> {
     }
 
     fn one_by_one<'g>(&self, input: Tensor<'g>, choice: Tensor<'g>) -> Tensor<'g> {
-        let ([gate, up, down], [up_tile, down_tile], used) = (self.matrices, self.tile_rows, self.used);
-        let (width, inner, tokens) = (down.rows, up.rows, input.shape()[1]);
-        let half = |kernel: &'static CStr, kind, grid, argument: Routed, shape: &[usize], input: Tensor<'g>| {
-            let module = Self::module(kind);
+        let ([inner, width, ..], tokens, used) = (self.down.stack.shape(), input.shape()[1], self.used);
+        // For so many blocks along x, each with so many parts in its tile.
+        let half = |kernel: &'static CStr,
+                    pairs: &[Pair<'_>],
+                    [across, parts]: [usize; 2],
+                    results: usize,
+                    input: Tensor<'g>| {
+            let launch = |&pair @ ([first, _], _): &Pair<'_>| {
+                let tile_rows = first.tile_rows(parts).expect("`new` has found that it has one");
+                (
+                    Self::module(first.stack.kind()),
+                    [across, first.rows / tile_rows, 1],
+                    routed(pair, tile_rows, used, input),
+                )
+            };
+            let launches: Vec<_> = pairs.iter().map(launch).collect();
             // SAFETY: the sizes are those of the tensors, and the choice names only experts that there are.
             unsafe {
-                input.graph().kernel(Type::F32, shape, &[input, choice], move |node, stream| {
+                input.graph().kernel(Type::F32, &[results, tokens], &[input, choice], move |node, stream| {
                     let (input, choice) = (at(node.source(0)), node.source(1));
-                    let argument =
-                        Routed { input, output: at(node), chosen: at(choice), shares: shares(choice), ..argument };
-                    module.launch(stream, Launch::new(kernel, grid, ROUTED_THREADS as usize), argument)
+                    launches.iter().try_for_each(|(module, grid, fixed)| {
+                        let argument =
+                            Routed { input, output: at(node), chosen: at(choice), shares: shares(choice), ..*fixed };
+                        module.launch(stream, Launch::new(kernel, *grid, ROUTED_THREADS as usize), argument)
+                    })
                 })
             }
         };
-        let first = Routed { gates: gate.data(input), ..up.routed(up_tile, used, input) };
-        let grid = [used * tokens, inner / up_tile, 1];
-        let activations = half(c"routed_up", up.stack.kind(), grid, first, &[inner, used, tokens], input);
+        let activations = half(c"routed_up", &self.ups, [used * tokens, 2], used * inner, input);
         // The second kernel reads the choice before it waits, so nothing may come between the two.
-        let (second, grid) = (down.routed(down_tile, used, input), [tokens, width / down_tile, 1]);
-        half(c"routed_down", down.stack.kind(), grid, second, &[width, tokens], activations).schedule()
+        half(c"routed_down", &[([self.down; 2], BOTH)], [tokens, used], width, activations).schedule()
     }
 
     fn in_groups<'g>(&self, input: Tensor<'g>, choice: Tensor<'g>) -> Tensor<'g> {
-        let ([gate, up, down], graph, used) = (self.matrices, input.graph(), self.used);
-        let ([_, width, experts, _], tokens) = (down.stack.shape(), input.shape()[1]);
+        let (graph, used) = (input.graph(), self.used);
+        let ([inner, width, experts, _], tokens) = (self.down.stack.shape(), input.shape()[1]);
         let (picks, halves) = (used * tokens, width * tokens);
         let groups = picks.min(picks / GROUP_PICKS as usize + experts);
         // A grouping has the input's halves, then the picks, then the groups.
@@ -161,36 +200,28 @@ impl<'a> RoutedExperts<'a> {
                 PRODUCTS.launch(stream, launch, argument)
             })
         };
-        let half = |kernel: &'static CStr, pair: [ExpertRows<'_>; 2], results: usize, input: Tensor<'g>| {
-            let (kind, rows) = (pair[0].stack.kind(), pair[0].rows);
-            let argument = Grouped {
-                weights: pair.map(|matrix| matrix.data(input)),
-                expert_bytes: pair[0].stack.strides()[2] as i64,
-                groups: null(),
-                picks: null(),
-                input: null(),
-                output: null_mut(),
-                width: pair[0].stack.shape()[0] as i32,
-                rows: rows as i32,
-                used: used as i32,
-                codebook: pair[0].codebook(),
+        let half = |kernel: &'static CStr, pairs: &[Pair<'_>], results: usize, input: Tensor<'g>| {
+            let launch = |&pair @ ([first, _], _): &Pair<'_>| {
+                (first.stack.kind(), Self::module(first.stack.kind()), grouped(pair, used, input))
             };
-            let module = Self::module(kind);
+            let launches: Vec<_> = pairs.iter().map(launch).collect();
             // SAFETY: as above.
             unsafe {
                 graph.kernel(Type::F16, &[results, picks], &[input, grouping], move |node, stream| {
-                    let (launch, (picks, groups)) = (group_launch(kernel, kind, rows, groups), lists(node.source(1)));
-                    module.launch(
-                        stream,
-                        launch,
-                        Grouped { groups, picks, input: at(node.source(0)), output: at(node), ..argument },
-                    )
+                    launches.iter().try_for_each(|(kind, module, fixed)| {
+                        let (launch, (picks, groups)) =
+                            (group_launch(kernel, *kind, fixed.rows as usize, groups), lists(node.source(1)));
+                        module.launch(
+                            stream,
+                            launch,
+                            Grouped { groups, picks, input: at(node.source(0)), output: at(node), ..*fixed },
+                        )
+                    })
                 })
             }
         };
-        let activations = half(c"grouped_up", [gate, up], up.rows, grouping);
-        let parts = [0, width / 2].map(|start| ExpertRows { start, rows: width / 2, ..down });
-        let each = half(c"grouped_down", parts, width, activations);
+        let activations = half(c"grouped_up", &self.ups, inner, grouping);
+        let each = half(c"grouped_down", &[(self.down.halves(), BOTH)], width, activations);
         // SAFETY: as above.
         unsafe {
             graph.kernel(Type::F32, &[width, tokens], &[each, choice], move |node, stream| {

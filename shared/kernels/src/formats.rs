@@ -37,7 +37,15 @@ const HIGH_BITS: usize = 66;
 
 /// The kernels of `source` for one format.
 pub(crate) fn module(source: &'static str, kind: Type) -> Arc<Module> {
-    Module::variant(source, vec![format!("FORMAT={}", kind.to_string().to_uppercase())])
+    let shorter = (!has_grid(kind)).then(|| "GRID_WORDS=1".into());
+    Module::variant(
+        source,
+        shorter.into_iter().chain([format!("FORMAT={}", kind.to_string().to_uppercase())]).collect(),
+    )
+}
+
+pub(crate) fn has_grid(kind: Type) -> bool {
+    codebook(kind).is_some_and(|book| book.grid != [0; _])
 }
 
 /// None for a format that has no kernel.

@@ -157,7 +157,7 @@ impl<'a> Matmul<'a> {
             codebook: *formats::codebook(kind).expect("the format has a kernel"),
         };
         let (module, octets, added) = (Self::module(kind), tokens.div_ceil(8).next_power_of_two(), addends.len());
-        let has_grid = argument.codebook.grid != [0; _];
+        let has_grid = formats::has_grid(kind);
         // matmul.cu's `MatmulSpace`, and the word that a format may read past it.
         let stage = 16 * ROWS * ((kind.bytes(BLOCK) / 2 + 1) | 1);
         let shared_bytes =
