@@ -110,9 +110,10 @@ def wide(rig: Rig) -> None:
 def every_format(rig: Rig) -> None:
     def listed() -> list[str]:
         command = f"{rig.sublet_path} plan {rig.files('formats', vision=False)} -c 4096 {rig.device_flags}"
-        found = re.findall(r"routed experts in .*", subprocess.check_output(command.split(), text=True, timeout=90))
-        wanted = (1, "plain: no GPU") if rig.on_cpu else (len(KERNEL_FORMATS), ": kernel")
-        expect(sum(line.endswith(wanted[1]) for line in found) == wanted[0], f"a format has no kernel: {found}")
+        plan = subprocess.check_output(command.split(), text=True, timeout=90)
+        found = re.findall(r"(?:routed experts|matmul) in (?!b?f16|f32).*", plan)
+        ending, least = ("plain: no GPU", 1) if rig.on_cpu else (": kernel", 2 * len(KERNEL_FORMATS) + 1)
+        expect(len(found) >= least and all(line.endswith(ending) for line in found), f"a format has no kernel: {found}")
         return found
 
     rig.attempt("every format", listed)

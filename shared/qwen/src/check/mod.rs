@@ -198,8 +198,9 @@ impl Model {
                 trial.run(&SHORT_PASSES, [x], |ops, [x]| ops.enter(&entry, x).0)
             }
             Subject::Matmul(weights) => {
-                // A shared expert has every step that the kernels can take with a product.
-                const INNER: usize = 256;
+                // A shared expert has every step that the kernels can take with a product. One so wide gives a block
+                // several tiles, and a tile several stripes.
+                const INNER: usize = 4096;
                 let (width, kind) = (weights.shape()[0], weights.kind());
                 let x = activations(width)?;
                 // What is only added must not drown the expert's own part.

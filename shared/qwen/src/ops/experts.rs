@@ -17,7 +17,10 @@ impl Experts {
 
     /// The operation's name.
     pub fn name(&self) -> String {
-        format!("routed experts in {}", formats(&self.matrices()))
+        match self.matrices().map(|matrix| matrix.weights.kind()) {
+            [gate, up, down] if gate != up => format!("routed experts in {gate}, {up} and {down}"),
+            _ => format!("routed experts in {}", formats(&self.matrices())),
+        }
     }
 
     pub fn kernel(&self, used: usize) -> Option<kernels::RoutedExperts<'_>> {
