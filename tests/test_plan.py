@@ -29,7 +29,14 @@ def mib_for(*flags):
 
 def test_with_room_to_spare_it_takes_the_trained_context_and_the_fastest_sizes(open_flags):
     sizes = plan(*open_flags, "-ctk", "q4_0", "-ctv", "q4_0")["sizes"]
-    assert sizes == {"context": 262144, "micro_batch": 512, "slots": 4, "draft_depth": 4}
+    assert sizes == {
+        "context": 262144,
+        "host_context": 0,
+        "micro_batch": 512,
+        "slots": 4,
+        "draft_depth": 4,
+        "screens": True,
+    }
 
 
 def test_within_a_limit_it_takes_the_largest_context_that_fits(open_flags):

@@ -186,5 +186,6 @@ def test_a_huge_run_of_one_thing_is_counted_and_refused(qwen, unit):
     assert "context" in refusal(qwen, "." + unit * 200_000 + ".")
 
 
-def test_more_messages_than_the_limit_are_refused_before_the_template_runs(gemma):
-    assert "4096" in refusal(gemma, [message("user", "Hi")] * 4097)
+def test_more_messages_than_a_template_can_take_are_refused_in_the_words_that_clients_compact_on(gemma):
+    cause = refusal(gemma, [message("user", "Hi")] * 4097)
+    assert "so many messages" in cause and "exceeds the available context size" in cause

@@ -118,6 +118,7 @@ mod tests {
             ("n-gpu-layers", "8", "--gpu-layers=8"),
             ("ngl", "8", "--gpu-layers=8"),
             ("c", "512", "--ctx-size=512"),
+            ("rope-scale", "4", "--rope-scale=4"),
             ("LLAMA_ARG_CACHE_RAM", "0", "--cache-ram=0"),
             ("LLAMA_ARG_NO_MMAP", "1", "--mmap=off"),
             ("jinja", "false", "--jinja=false"),
@@ -131,7 +132,7 @@ mod tests {
             assert_eq!(speller.setting(key, value).unwrap().without_secrets().join(" "), words, "{key}");
         }
         assert_eq!(speller.ignored, ["--cont-batching", "port"]);
-        for (key, value) in [("ctx-sise", "5"), ("help", "1"), ("no-mmap", "perhaps"), ("rope-scale", "4")] {
+        for (key, value) in [("ctx-sise", "5"), ("help", "1"), ("no-mmap", "perhaps"), ("rpc", "host:1")] {
             assert!(speller.setting(key, value).unwrap_err().to_string().contains(key), "{key}");
         }
     }
