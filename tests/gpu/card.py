@@ -13,10 +13,10 @@ MIB = 1 << 20
 
 
 def describe() -> str:
-    fields = "name,driver_version,pcie.link.gen.max,pcie.link.width.current"
+    fields = "name,driver_version,pcie.link.gen.max,pcie.link.width.current,enforced.power.limit"
     command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
-    name, driver, generation, lanes = subprocess.check_output(command, text=True).strip().split(", ")
-    return f"{name}, driver {driver}, PCIe {generation} x{lanes}"
+    name, driver, generation, lanes, power = subprocess.check_output(command, text=True).strip().split(", ")
+    return f"{name}, driver {driver}, PCIe {generation} x{lanes}, at most {power}"
 
 
 def free_mib() -> int:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 ROW = re.compile(r"^\| ([^|]+) \| (tok/s|ms) \| (\d+) \| (\d+) \| [\d.]+ \|$", re.MULTILINE)
-LEFT, UNIT, STEP, TOP = 280, 64, 24, 36
+LEFT, UNIT, STEP, TOP = 280, 56, 24, 36
 
 
 def gains(page: str) -> dict[str, float]:

@@ -190,7 +190,7 @@ impl Stretch {
         let kernels = || self.nodes().filter(|(_, node)| node.0.op == sys::GGML_OP_CUSTOM);
         let cut = kernels()
             .nth(LEADING_KERNELS)
-            .filter(|_| kernels().count() > 2 * LEADING_KERNELS && std::env::var_os("SUBLET_ONE_GRAPH").is_none())
+            .filter(|_| kernels().count() > 2 * LEADING_KERNELS)
             .map_or(0, |(index, _)| index);
         [0..cut, cut..i32::MAX].into_iter().filter(|nodes| !nodes.is_empty())
     }
