@@ -1,15 +1,16 @@
 """Comparisons that allow rounding and no more: our kernels against the plain forms, and passes of other shapes."""
 
 from concurrent.futures import ThreadPoolExecutor
-from statistics import fmean
+from statistics import fmean, median
 
 from gpu.exactness import apart, ask, expect, scores
 from gpu.servers import Json, Server, letters, new_picture, text
 from harness.results import gap
 
-# Rounding may move logprobs by these shares of what another prompt does: on average, and in any one reply. With random
-# weights it changes which experts are chosen, so single replies scatter.
-MEAN_SHARE, SINGLE_SHARE = 1 / 3, 1 / 2
+# Rounding may move logprobs by these shares of what another prompt does: at the median token of each reply, and on average.
+# With random weights it changes a token's experts now and then, which moves that token's as much as another prompt would.
+MEDIAN_SHARE, MEAN_SHARE = 1 / 3, 1 / 2
+TOKENS = 24
 # On a card the tiny model's float weights are multiplied in 16 bits, which has moved its logprobs by up to 0.033.
 FLOAT_ROUNDING = 0.1
 # The prompt of test_drafters.py. The two best candidates for the reply's token 46 are 0.016 apart.
@@ -21,25 +22,37 @@ def kernels(own: Server, plain: Server, scale: int) -> Json:
     question = text(letters(20))
     contents: list[str | list[Json]] = [letters(20), letters(700), letters(9000 // scale)]
     contents += [[new_picture(side), question] for side in (224, 736, 1120)]
+    return compare(own, plain, contents)
 
-    def replies(server: Server, at_once: int = 1, **fields: object) -> list[list[Json]]:
+
+def compare(own: Server, plain: Server, contents: list[str | list[Json]]) -> Json:
+    """Every reply is held to the plain forms' tokens, or a near tie would leave only a few to compare."""
+    references = [scores(ask(plain, content, TOKENS)) for content in contents]
+
+    def gaps(server: Server, asked: list[str | list[Json]], at_once: int = 1, **fields: object) -> list[list[float]]:
+        def follow(content: str | list[Json], reference: list[Json]) -> list[float]:
+            grammar = "root ::= " + " ".join(f"<[{token['id']}]>" for token in reference)
+            given = scores(ask(server, content, TOKENS, grammar=grammar, **fields))
+            return [gap(*pair) for pair in zip(given, reference, strict=True)]
+
         with ThreadPoolExecutor(at_once) as pool:
-            return list(pool.map(lambda content: scores(ask(server, content, 24, **fields)), contents))
+            return list(pool.map(follow, asked, references))
 
-    references = replies(plain)
     given = {
-        "with drafts": replies(own),
-        "without": replies(own, 1, **{"speculative.n_max": 0}),
-        "three at once": replies(own, 3),
-        "plain, three at once": replies(plain, 3),
-        "another prompt": references[1:] + references[:1],
+        "with drafts": gaps(own, contents),
+        "without": gaps(own, contents, 1, **{"speculative.n_max": 0}),
+        "three at once": gaps(own, contents, 3),
+        "plain, three at once": gaps(plain, contents, 3),
+        "another prompt": gaps(plain, contents[1:] + contents[:1]),
     }
-    distances = {
-        name: [apart(*pair)["distance"] for pair in zip(each, references, strict=True)] for name, each in given.items()
+    distances: Json = {
+        name: {"medians": [round(median(reply), 4) for reply in each], "mean": round(fmean(map(fmean, each)), 4)}
+        for name, each in given.items()
     }
-    unrelated = fmean(distances["another prompt"])
+    unrelated = distances["another prompt"]
     for name in "with drafts", "without", "three at once":
-        near = fmean(distances[name]) <= MEAN_SHARE * unrelated and max(distances[name]) <= SINGLE_SHARE * unrelated
+        near = max(distances[name]["medians"]) <= MEDIAN_SHARE * fmean(unrelated["medians"])
+        near &= distances[name]["mean"] <= MEAN_SHARE * unrelated["mean"]
         expect(near, f"{name!r} is too far from the plain forms: {distances}")
     return distances
 
