@@ -7,8 +7,8 @@ from gpu.exactness import apart, ask, expect, scores
 from gpu.servers import Json, Server, letters, new_picture, text
 from harness.results import gap
 
-# Rounding may move logprobs by these shares of what another prompt does: at the median token of each reply, and on average.
-# With random weights it changes a token's experts now and then, which moves that token's as much as another prompt would.
+# Rounding may move logprobs by these shares of what another prompt does: at each reply's median token, and on average.
+# With random weights it changes a token's experts now and then, which moves that token's as much as another prompt.
 MEDIAN_SHARE, MEAN_SHARE = 1 / 3, 1 / 2
 TOKENS = 24
 # On a card the tiny model's float weights are multiplied in 16 bits, which has moved its logprobs by up to 0.033.
