@@ -132,7 +132,7 @@ def test_merged_tensors_a_table_in_fp8_and_files_apart_give_the_same(serve):
 
 
 def refusal(*flags):
-    ended = run_sublet(*flags, "--port", reserve_port())
+    ended = run_sublet(*flags, "--port", reserve_port(), "--grpc-port", "off")
     [line] = (line for line in ended.stderr.splitlines() if "listening on" not in line)
     assert ended.returncode == 1
     return line
