@@ -19,7 +19,8 @@ CARDS = {
     "H100": (90, {"KEY_TYPE": Q8_0, "VALUE_TYPE": F16, "GROUP": 16}),
     "RTX 5090": (120, {"KEY_TYPE": F16, "VALUE_TYPE": Q4_0, "GROUP": 4}),
 }
-LAUNCHERS = "".join(file.read_text() for file in (CRATE / "src").glob("*.rs") if file.name != "nvrtc.rs")
+ROUTED = {"SHARED_FORMAT": "Q8_0", "BLOCKS": 2, "SLOTS": 9}
+LAUNCHERS = "".join(file.read_text() for file in (CRATE / "src").rglob("*.rs") if file.name != "nvrtc.rs")
 FORMATS = re.search(r"const FORMATS: .*?= \[(.*?)\];", (CRATE / "src/formats.rs").read_text(), re.DOTALL)
 
 
@@ -50,7 +51,7 @@ def test_the_kernels_that_are_launched_compile_with_no_warning(card):
     built = set()
     for source in modules():
         architecture, macros = CARDS[card]
-        log, code = compiled(source, architecture, macros | {"FORMAT": "Q4_K", "GRID_WORDS": 1})
+        log, code = compiled(source, architecture, macros | {"FORMAT": "Q4_K", "GRID_WORDS": 1} | ROUTED)
         assert log == ""
         # Each kernel has a section of its own.
         built |= {name.decode() for name in re.findall(rb"\.nv\.info\.(\w+)\0", code)}
@@ -58,10 +59,10 @@ def test_the_kernels_that_are_launched_compile_with_no_warning(card):
     assert {"attention_72", "paged_prefill"} <= built
 
 
-@pytest.mark.parametrize("kernel", [b"routed_down", b"matmul_1"])
+@pytest.mark.parametrize("kernel", [b"routed_down", b"matmul_1", b"tiled", b"look_up"])
 def test_the_products_compile_in_each_format(kernel):
     [source] = (source for source in modules() if b") " + kernel in source)
     assert {kind.name for kind in KERNEL_FORMATS} == set(re.findall(r"Type::(\w+)", FORMATS[1]))
     for kind in KERNEL_FORMATS:
-        log, code = compiled(source, 86, {"FORMAT": kind.name})
+        log, code = compiled(source, 86, {"FORMAT": kind.name} | ROUTED)
         assert log == "" and kernel in code

@@ -12,15 +12,19 @@ from harness.cpu_kernels import CpuKernels, error, floats, sigmoid, unwritten
 from models.shaped import KERNEL_FORMATS, quantized
 from peer import screen
 
-FILES = ["arguments.h", "prelude.cu", "products.cu", "rounding.cu", "routing.cu"]
-FILES += ["formats.cu", "routed.cu", "matmul.cu", "grouped.cu", "screen.cu"]
-# A server compiles a module for each format. Here one library has them all.
+FILES = ["arguments.h", "prelude.cu", "products.cu", "rounding.cu", "routing.cu", "shortlist.cu"]
+FILES += ["formats.cu", "routed.cu", "matmul.cu", "tiled.cu", "look_up.cu", "screen.cu"]
+EXPERTS, SLOTS = 37, 4
+# A server compiles a module for each format and width. Here one library has them all.
 TEMPLATES = {
-    "routed_up": ("Routed", "first_half<{}>"),
-    "routed_down": ("Routed", "second_half<{}>"),
+    "routed_up_8": ("Routed", "first_half<{}, Q8_0, 8>"),
+    "routed_down_2": ("Routed", "second_half<{}, Q4_K, 2>"),
     "matmul_1": ("Matmul", "multiply_tiles<{}, 1>"),
-    "grouped_up": ("Grouped", "multiply_group<{}, true>"),
+    "tiled": ("Tiled", "multiply_tile<{}>"),
+    "look_up": ("LookUp", "look_up_row<{}>"),
 }
+OTHER_WIDTHS = {f"routed_up_{it}": ("Routed", f"first_half<{{}}, Q8_0, {it}>") for it in (1, 5, 9)}
+OTHER_WIDTHS |= {f"routed_down_{it}": ("Routed", f"second_half<{{}}, Q4_K, {it}>") for it in (1, 3)}
 # Rounding the inputs to 8 bits gives about 0.005 in each product, and rounding both sides to halves 0.0004.
 BYTES_TOLERANCE, HALVES_TOLERANCE = 0.015, 0.002
 DEFAULT = Q.Q6_K
@@ -31,13 +35,14 @@ def kernels(tmp_path_factory):
     more = "".join(
         f"KERNEL() {kernel}_{kind.name}(const {struct} a) {{ {body.format(kind.name)}(a); }}\n"
         for kind in KERNEL_FORMATS
-        for kernel, (struct, body) in TEMPLATES.items()
+        for kernel, (struct, body) in (TEMPLATES | (OTHER_WIDTHS if kind == DEFAULT else {})).items()
     )
-    return CpuKernels(tmp_path_factory.mktemp("kernels") / "products.so", FILES, more, FORMAT=DEFAULT.name)
+    macros = {"FORMAT": DEFAULT.name, "SHARED_FORMAT": "Q8_0", "BLOCKS": 8, "SLOTS": SLOTS}
+    return CpuKernels(tmp_path_factory.mktemp("kernels") / "products.so", FILES, more, **macros)
 
 
 def named(kernel, kind):
-    return kernel if kind == DEFAULT else f"{kernel}_{kind.name}"
+    return kernel if kind == DEFAULT and not kernel.startswith("routed") else f"{kernel}_{kind.name}"
 
 
 def codebook(kind):
@@ -66,47 +71,98 @@ def silu(x):
     return x * sigmoid(x)
 
 
-def routing(rng, tokens, experts, used):
-    return np.array([rng.permutation(experts)[:used] for _ in range(tokens)], np.int32)
+def normed(x, weights, epsilon):
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + epsilon) * weights
 
 
-def routed(kernels, kernel, kind, grid, weights, fields):
-    sizes = {"weights.row_bytes": weights.shape[2], "expert_bytes": weights[0].size, "rows": weights.shape[1]}
-    kernels.launch(named(kernel, kind), grid, (256,), {"weights.data": weights} | sizes | fields | codebook(kind))
+def byte_rows(name, *shape):
+    """The fields of arguments.h's `ByteRows`."""
+    return {f"{name}.levels": np.full(shape, 99, np.int8), f"{name}.scales": unwritten((*shape[:-1], shape[-1] // 32))}
+
+
+def renamed(rows, name):
+    return dict(zip((f"{name}.levels", f"{name}.scales"), rows.values(), strict=True))
+
+
+def values_of(rows):
+    levels, scales = rows.values()
+    return levels * scales.repeat(32, -1).astype(np.float64)
+
+
+def in_bytes(kernels, inputs):
+    (tokens, width), rows = inputs.shape, byte_rows("bytes", *inputs.shape)
+    kernels.launch("round_input", (ceil(width / 2048), tokens), (256,), {"input": inputs, "width": width} | rows)
+    assert max(map(error, values_of(rows), inputs)) < BYTES_TOLERANCE / 2
+    return renamed(rows, "input")
+
+
+def as_rounded(kind):
+    """The tolerance of a product with inputs in bytes. Offsets are multiplied with their sums from before the rounding."""
+    return BYTES_TOLERANCE if kind in (Q.Q4_K, Q.Q5_K) else 5e-4
+
+
+def routes_of(rng, tokens, used):
+    """As `route` writes them, then the experts that they choose, and each slot's share."""
+    routes = floats(rng, tokens, EXPERTS + 2).astype(np.float16).astype(np.float32)
+    routes[:, -1] = rng.uniform(0.5, 2, tokens)
+    chosen, logits = np.argsort(-routes[:, :EXPERTS], kind="stable")[:, :used], routes[:, :-1] * routes[:, -1:]
+    weights = np.exp(np.take_along_axis(logits, chosen, 1))
+    return routes, chosen, np.hstack([weights / weights.sum(1, keepdims=True), sigmoid(logits[:, -1:])])
+
+
+def of_slots(stack, shared, chosen, slots):
+    """Each token's matrices."""
+    return np.array([[*stack[experts], shared][:slots] for experts in chosen])
+
+
+@pytest.mark.parametrize(("width", "has_norm"), [(512, True), (2304, True), (2048, False)])
+def test_a_few_tokens_are_routed_and_rounded_in_one_launch(kernels, width, has_norm):
+    rng, tokens = np.random.default_rng(width), 6
+    inputs, norm, weigher = floats(rng, tokens, width) * 3, floats(rng, width), floats(rng, width)
+    router, rows = floats(rng, EXPERTS, width).astype(np.float16), byte_rows("rounding.bytes", tokens, width)
+    routes = unwritten((tokens, EXPERTS + 2))
+    fields = {"router.data": router, "router.row_bytes": 2 * width, "router.type": Q.F16, "weigher.data": weigher}
+    fields |= {"rounding.input": inputs, "rounding.width": width, "routes": routes, "experts": EXPERTS, "tokens": tokens}
+    fields |= rows | ({"rounding.norm": norm, "rounding.epsilon": 0.1} if has_norm else {})
+    kernels.launch("route", (EXPERTS // 4 + 1 + 4 * ceil(width / 2048), 2), (256,), fields)
+    x = normed(inputs, norm, 0.1) if has_norm else inputs
+    assert error(routes[:, :-1] * routes[:, -1:], x @ np.vstack([router, weigher]).T) < 1e-5
+    assert error(values_of(rows), x) < BYTES_TOLERANCE
 
 
 @pytest.mark.parametrize(
-    ("kind", "width", "tile_rows"),
-    [(kind, *sizes) for kind in KERNEL_FORMATS for sizes in ((256, 16), (2048, 8))] + [(Q.Q6_K, 2304, 8)],
+    ("kind", "blocks", "slots", "matrices"),
+    [(kind, 8, 3, 2) for kind in KERNEL_FORMATS] + [(DEFAULT, *it) for it in ((1, 3, 2), (5, 2, 1), (9, 3, 1))],
 )
-def test_the_first_half_of_a_few_tokens_experts_gives_their_activations(kernels, kind, width, tile_rows):
-    rng, (tokens, used, rows) = np.random.default_rng(width), (2, 2, 32)
-    (ups, up), (gates, gate) = drawn(kind, 9, rows, width), drawn(kind, 9, rows, width)
-    chosen, inputs, output = routing(rng, tokens, 9, used), floats(rng, tokens, width), unwritten((tokens, used, rows))
+def test_the_first_half_of_a_few_tokens_experts_gives_their_gate_and_up_rows(kernels, kind, blocks, slots, matrices):
+    rng, (tokens, used, rows, width) = np.random.default_rng(blocks), (2, 2, 24, 256 * blocks)
+    (stacks, stack), (shareds, shared) = drawn(kind, EXPERTS, 2, rows, width), drawn(Q.Q8_0, 2, rows, width)
+    (routes, chosen, _), inputs = routes_of(rng, tokens, used), floats(rng, tokens, width)
     inputs[0, 32:64] = 0
-    fields = {"gates": gates, "chosen": chosen, "input": inputs, "output": output}
-    fields |= {"width": width, "tile_rows": tile_rows, "used": used}
-    routed(kernels, "routed_up", kind, (tokens * used, rows // tile_rows), ups, fields)
-    gated, raised = (np.einsum("terw,tw->ter", each[chosen], inputs) for each in (gate, up))
-    assert error(output, silu(gated) * raised) < BYTES_TOLERANCE
+    rounded_inputs, raised = in_bytes(kernels, inputs), unwritten((tokens, slots, 2, rows))
+    fields = {f"{name}[{i}]": it[i] for name, it in (("weights", stacks[0]), ("shared", shareds)) for i in (0, 1)}
+    fields |= {"expert_bytes": stacks[0].size, "routes": routes, "raised": raised, "rows": rows, "part_rows": 16}
+    fields |= {"matrices": matrices, "tokens": tokens, "experts": EXPERTS, "used": used, "slots": slots} | rounded_inputs | codebook(kind)
+    kernels.launch(named(f"routed_up_{blocks}", kind), (ceil(tokens * slots * matrices / 4) + 1,), (256,), fields)
+    expected = np.einsum("tsmrw,tw->tsmr", of_slots(stack, shared, chosen, slots), values_of(rounded_inputs))
+    assert error(raised[:, :, :matrices], expected[:, :, :matrices]) < 1e-5 and np.isnan(raised[:, :, matrices:]).all()
 
 
 @pytest.mark.parametrize(
-    ("kind", "used", "width", "tile_rows"),
-    [(kind, 8, 512, 8) for kind in KERNEL_FORMATS] + [(Q.IQ4_XS, 8, 512, 16), (Q.Q3_K, 9, 768, 8), (Q.Q3_K, 6, 768, 8)],
+    ("kind", "blocks", "slots"), [(kind, 2, 4) for kind in KERNEL_FORMATS] + [(DEFAULT, 1, 4), (DEFAULT, 3, 3)]
 )
-def test_the_second_half_sums_them_by_their_shares(kernels, kind, used, width, tile_rows):
-    rng, (tokens, rows) = np.random.default_rng(used), (2, 32)
-    (downs, down), chosen, output = (
-        drawn(kind, 9, rows, width),
-        routing(rng, tokens, 9, used),
-        unwritten((tokens, rows)),
-    )
-    inputs, shares = floats(rng, tokens, used, width), rng.random((tokens, used), np.float32)
-    fields = {"chosen": chosen, "shares": shares, "input": inputs, "output": output}
-    fields |= {"width": width, "tile_rows": tile_rows, "used": used}
-    routed(kernels, "routed_down", kind, (tokens, rows // tile_rows), downs, fields)
-    assert error(output, np.einsum("terw,tew,te->tr", down[chosen], inputs, shares)) < BYTES_TOLERANCE
+def test_the_second_half_sums_them_by_their_shares(kernels, kind, blocks, slots):
+    rng, (tokens, used, rows, inner) = np.random.default_rng(blocks), (2, 3, 56, 256 * blocks)
+    (stacks, stack), (shareds, shared) = drawn(kind, EXPERTS, rows, inner), drawn(Q.Q4_K, rows, inner)
+    (routes, chosen, shares), raised = routes_of(rng, tokens, used), floats(rng, tokens, slots, 2, inner)
+    addend, output = floats(rng, tokens, rows) / 8, unwritten((tokens, rows))
+    fields = {"weights[0]": stacks, "shared[0]": shareds, "expert_bytes": stacks[0].size, "routes": routes}
+    fields |= {"raised": raised, "addend": addend, "output": output, "rows": rows, "part_rows": 40}
+    fields |= {"tokens": tokens, "experts": EXPERTS, "used": used, "slots": slots} | codebook(kind)
+    kernels.launch(named(f"routed_down_{blocks}", kind), (tokens, 2), (32 * slots,), fields)
+    matrices, activations = of_slots(stack, shared, chosen, slots), silu(raised[:, :, 0]) * raised[:, :, 1]
+    expected = np.einsum("tsrw,tsw,ts->tr", matrices, activations, shares[:, :slots]) + addend
+    assert error(output, expected) < BYTES_TOLERANCE
 
 
 def rounded(kernels, inputs, fields):
@@ -152,10 +208,16 @@ def test_a_matmuls_input_is_normed_or_gated_and_weighed_and_its_output_added_to(
         floats(rng, width),
         drawn(DEFAULT, 16, width),
     )
-    normed = unwritten((tokens, width))
-    halves = rounded(kernels, inputs, {"norm": norm, "floats": normed, "epsilon": 0.1})
-    assert error(normed, inputs / np.sqrt((inputs**2).mean(1, keepdims=True) + 0.1) * norm) < 1e-5
-    assert error(multiplied(kernels, DEFAULT, [packed], halves, tokens)[0], normed @ matrix.T) < HALVES_TOLERANCE
+    kept = unwritten((tokens, width))
+    halves = rounded(kernels, inputs, {"norm": norm, "floats": kept, "epsilon": 0.1})
+    assert error(kept, normed(inputs, norm, 0.1)) < 1e-5
+    assert error(multiplied(kernels, DEFAULT, [packed], halves, tokens)[0], kept @ matrix.T) < HALVES_TOLERANCE
+
+    by_head = normed(inputs.reshape(tokens, -1, 128), norm[:128], 0.1).reshape(tokens, width)
+    for is_sigmoid, activation in enumerate((silu, sigmoid)):
+        fields = {"head_norm": norm, "gate": gate, "is_sigmoid": is_sigmoid, "floats": kept, "epsilon": 0.1}
+        rounded(kernels, inputs, fields)
+        assert error(kept, by_head * activation(gate)) < 1e-5
 
     weighed, weigher, addends = (
         floats(rng, tokens, 2 * width),
@@ -170,8 +232,9 @@ def test_a_matmuls_input_is_normed_or_gated_and_weighed_and_its_output_added_to(
 
 @pytest.mark.parametrize(("experts", "used"), [(256, 8), (512, 10), (11, 8), (2, 2)])
 def test_the_likeliest_experts_are_chosen_and_a_nan_chooses_none_that_is_not_there(kernels, experts, used):
-    logits = floats(np.random.default_rng(experts), 6, experts) * 3
-    logits[1], logits[2], logits[3] = 1.5, logits[2] - 200, logits[3].round() + 0.5
+    # Only a logit's first 15 bits count.
+    logits = (floats(np.random.default_rng(experts), 6, experts) * 3).astype(np.float16).astype(np.float32)
+    logits[1], logits[2], logits[3] = 1.5, logits[2].round(1) - 200, logits[3].round() + 0.5
     logits[5] = np.full(experts, -1, np.int32).view(np.float32)
     chosen, shares = unwritten((6, used), np.int32), unwritten((6, used))
     fields = {"logits": logits, "chosen": chosen, "shares": shares, "experts": experts, "used": used, "tokens": 6}
@@ -181,78 +244,72 @@ def test_the_likeliest_experts_are_chosen_and_a_nan_chooses_none_that_is_not_the
     assert error(shares[:5], weights / weights.sum(1, keepdims=True)) < 1e-5
 
 
-def grouped(kernels, chosen, inputs, experts):
-    count = chosen.size // 64 + experts
-    groups, picks = unwritten((count, 3), np.int32), unwritten(chosen.size, np.int32)
-    halves = unwritten(inputs.shape, np.float16)
-    fields = {"chosen": chosen, "input": inputs, "groups": groups, "picks": picks, "halves": halves}
-    fields |= {"pick_count": chosen.size, "group_count": count, "input_count": inputs.size}
-    kernels.launch("group_picks", (1 + ceil(inputs.size / 8192),), (1024,), fields)
-    return groups, picks, halves
+def tiled(kernels, kind, grid, matrices, fields):
+    width = gguf.quant_shape_from_byte_shape(matrices[0].shape, kind)[-1]
+    for name, values in ("weights", matrices), ("rows", [matrix.shape[-2] for matrix in matrices]):
+        fields |= {f"{name}[{index}]": value for index, value in enumerate(values)}
+    kernels.launch(named("tiled", kind), grid, (256,), {"width": width, "picks_per_input": 1} | fields | codebook(kind))
 
 
-def group_products(kernels, kernel, kind, matrices, grouping, output, used, which=0):
-    (groups, picks, inputs), rows = grouping, matrices[0].shape[1]
-    fields = {"weights[0]": matrices[0], "weights[1]": matrices[1], "expert_bytes": matrices[0].strides[0]}
-    fields |= {"groups": groups, "picks": picks, "input": inputs, "output": output}
-    fields |= {"width": inputs.shape[-1], "rows": rows, "used": used, "which": which} | codebook(kind)
-    kernels.launch(named(kernel, kind), (rows // 64, len(groups)), (128,), fields)
-
-
-@pytest.mark.parametrize("kind", KERNEL_FORMATS)
-def test_a_prompts_experts_read_each_format(kernels, kind):
-    rng, (tokens, width, rows) = np.random.default_rng(0), (5, 768, 64)
-    (gates, gate), (ups, up) = drawn(kind, 2, rows, width), drawn(kind, 2, rows, width)
-    chosen, inputs, output = (
-        routing(rng, tokens, 2, 1),
-        floats(rng, tokens, width),
-        unwritten((tokens, rows), np.float16),
+@pytest.mark.parametrize(
+    ("kind", "rows", "tokens", "tile_tokens"),
+    [(kind, (48,), 18, 128) for kind in KERNEL_FORMATS]
+    + [(Q.Q4_K, (144,), 131, 128), (DEFAULT, (16, 144, 32), 70, 64), (Q.Q5_K, (32,), 85, 128)],
+)
+def test_matrices_are_multiplied_with_a_prompt_exactly_as_it_was_rounded(kernels, kind, rows, tokens, tile_tokens):
+    rng, width = np.random.default_rng(tokens), 768
+    inputs, addends = floats(rng, tokens, width), floats(rng, 2, tokens * sum(rows)) / 4
+    inputs[-1] *= 1e5
+    inputs[0] += 2
+    (packed, matrices), rounded_inputs = (
+        zip(*(drawn(kind, each, width) for each in rows), strict=True),
+        in_bytes(kernels, inputs),
     )
-    group_products(kernels, "grouped_up", kind, (gates, ups), grouped(kernels, chosen, inputs, 2), output, 1)
-    gated, raised = (np.einsum("trw,tw->tr", each[chosen[:, 0]], inputs) for each in (gate, up))
-    assert error(16 * output.astype(np.float32), silu(gated) * raised) < HALVES_TOLERANCE
-
-
-def test_gate_and_up_may_be_in_two_formats(kernels):
-    rng, (tokens, width, rows), kinds = np.random.default_rng(3), (3, 256, 128), (Q.IQ3_S, DEFAULT)
-    packed, matrices = zip(*(drawn(kind, 2, rows, width) for kind in kinds), strict=True)
-    chosen, inputs = routing(rng, tokens, 2, 1), floats(rng, tokens, width)
-    grouping, output, halves = (
-        grouped(kernels, chosen, inputs, 2),
-        unwritten((tokens, rows)),
-        unwritten((tokens, rows), np.float16),
-    )
-    for which, (kind, weights) in enumerate(zip(kinds, packed, strict=True), 1):
-        first, second = np.split(weights, 2, 1)
-        fields = {"gates": first, "chosen": chosen, "input": inputs, "output": output, "expert_bytes": weights[0].size}
-        routed(
-            kernels,
-            "routed_up",
-            kind,
-            (tokens, 4),
-            second,
-            fields | {"width": width, "tile_rows": 16, "used": 1, "which": which},
-        )
-        group_products(kernels, "grouped_up", kind, (first, second), grouping, halves, 1, which)
-    gated, raised = (np.einsum("trw,tw->tr", each[chosen[:, 0]], inputs) for each in matrices)
-    assert error(output, silu(gated) * raised) < BYTES_TOLERANCE
-    assert error(16 * halves.astype(np.float32), silu(gated) * raised) < HALVES_TOLERANCE
+    output, grid = unwritten(tokens * sum(rows)), (ceil(tokens / tile_tokens), sum(ceil(it / 128) for it in rows))
+    fields = {"output": output, "tokens": tokens, "tile_tokens": tile_tokens}
+    tiled(kernels, kind, grid, packed, fields | rounded_inputs | {"addends[0]": addends[0], "addends[1]": addends[1]})
+    for part, matrix in zip(np.split(output - addends.sum(0), tokens * np.cumsum(rows[:-1], dtype=int)), matrices, strict=True):
+        assert max(map(error, part.reshape(tokens, -1), values_of(rounded_inputs) @ matrix.T)) < as_rounded(kind)
 
 
 def test_a_prompts_experts_are_summed_whether_many_tokens_choose_one_or_none(kernels):
-    rng, (tokens, used, experts, width) = np.random.default_rng(1), (70, 2, 4, 256)
+    rng, (tokens, used, experts, width) = np.random.default_rng(1), (134, 2, 4, 256)
     (both, matrices), (downs, down) = drawn(DEFAULT, experts, 2 * width, width), drawn(DEFAULT, experts, 128, width)
     chosen = np.stack([np.full(tokens, 2), rng.choice([0, 3], tokens, p=[0.8, 0.2])], 1).astype(np.int32)
-    inputs, shares = floats(rng, tokens, width), rng.random((tokens, used), np.float32)
-    groups, picks, _ = grouping = grouped(kernels, chosen, inputs, experts)
-    activations, each = (unwritten((tokens, used, rows), np.float16) for rows in (width, 128))
-    group_products(kernels, "grouped_up", DEFAULT, np.split(both, 2, 1), grouping, activations, used)
-    group_products(kernels, "grouped_down", DEFAULT, np.split(downs, 2, 1), (groups, picks, activations), each, used)
+    inputs, shares, count = floats(rng, tokens, width), rng.random((tokens, used), np.float32), 6
+    lists = {"groups": unwritten((count, 3), np.int32), "picks": unwritten(chosen.size, np.int32)}
+    kernels.launch("group_picks", (1,), (1024,), lists | {"chosen": chosen, "pick_count": chosen.size, "group_count": count})
+    raised, each = unwritten((2, chosen.size, width), np.float16), unwritten((chosen.size, 128), np.float16)
+
+    fields = lists | {"tokens": chosen.size, "expert_bytes": both[0].size, "picks_per_input": used, "output": raised}
+    tiled(kernels, DEFAULT, (4, count), np.split(both, 2, 1), fields | in_bytes(kernels, inputs))
+    activations, chunks = byte_rows("output", chosen.size, width), chosen.size * width // 8
+    kernels.launch("gate_picks", (ceil(chunks / 256),), (256,), {"input": raised, "chunks": chunks} | activations)
+    fields = lists | {"tokens": chosen.size, "expert_bytes": downs[0].size, "output": each}
+    tiled(kernels, DEFAULT, (1, count), [downs], fields | renamed(activations, "input"))
     output = unwritten((tokens, 128))
     fields = {"input": each, "shares": shares, "output": output, "width": 128, "used": used}
     kernels.launch("sum_experts", (tokens,), (256,), fields)
-    gated, raised = np.split(np.einsum("terw,tw->ter", matrices[chosen], inputs), 2, -1)
-    assert error(output, np.einsum("terw,tew,te->tr", down[chosen], silu(gated) * raised, shares)) < HALVES_TOLERANCE
+    gates, ups = np.split(np.einsum("terw,tw->ter", matrices[chosen], inputs), 2, -1)
+    assert error(output, np.einsum("terw,tew,te->tr", down[chosen], silu(gates) * ups, shares)) < BYTES_TOLERANCE
+
+
+@pytest.mark.parametrize("kind", KERNEL_FORMATS)
+def test_tokens_are_looked_up_in_each_format(kernels, kind):
+    (packed, table), tokens, output = drawn(kind, 9, 768), np.array([8, 0, 3], np.int32), unwritten((3, 768))
+    fields = {"table.data": packed, "table.row_bytes": packed.shape[1], "tokens": tokens, "output": output}
+    kernels.launch(named("look_up", kind), (3,), (768 // 64,), fields | {"width": 768} | codebook(kind))
+    assert error(output, table[tokens]) < 1e-6
+
+
+@pytest.mark.parametrize("count", [5, 3000])
+def test_the_likeliest_token_is_found_and_is_one_even_among_nans(kernels, count):
+    logits, names = floats(np.random.default_rng(count), 4, count), np.arange(4.0 * count, dtype=np.float32)
+    logits[1], logits[2], logits[3] = logits[1] - 50, -np.inf, np.full(count, -1, np.int32).view(np.float32)
+    for fields, first in ({}, 0), ({"names": names}, count * np.arange(4)):
+        output = unwritten(4, np.int32)
+        kernels.launch("likeliest", (4,), (1024,), fields | {"logits": logits, "output": output, "count": count})
+        assert (output == first + logits.argmax(1)).all()
 
 
 def test_a_screen_gives_the_best_of_its_classes_best_tokens_with_its_logit(kernels):

@@ -65,6 +65,16 @@ def test_text_pictures_and_rejected_drafts_agree_alone_and_at_once(serve):
             assert_as_in_transformers(name, reply, drafts=False)
 
 
+@pytest.mark.parametrize("names", [("long", "short"), ("short", "long")])
+def test_a_conversation_past_the_indexers_budget_shares_rounds_with_one_within_it(serve, names):
+    server = serve(*models.qwen4("--budget", "256").flags, *FLAGS)
+    prompts = [server.post("/apply-template", CASES[name]["request"]).json()["prompt"] for name in names]
+    body = {"n_predict": 60, "temperature": 0, "ignore_eos": True, "return_tokens": True}
+    alone = [server.post("/completion", body | {"prompt": prompt}).json()["tokens"] for prompt in prompts]
+    together = server.post("/completion", body | {"prompt": prompts}).json()
+    assert [reply["tokens"] for reply in together] == alone
+
+
 @pytest.mark.parametrize("flags", ["-ub 7 --spec-type none", "-ub 512 --spec-type ngram-simple", "-ub 33 --cpu-moe"])
 def test_passes_may_end_anywhere_in_a_pool_and_any_drafter_serves(serve, flags):
     server = serve(*models.qwen4().flags, *FLAGS, *flags.split())

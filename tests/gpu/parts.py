@@ -41,6 +41,7 @@ class Parts:
         parts: dict[str, tuple[str, Callable[[], object]]] = {
             **dict.fromkeys(("short", "long", "video"), ("qwen", self.one_slot)),
             "four": ("qwen", self.four),
+            "no-overlap": ("qwen", self.no_overlap),
             "16gb": ("qwen", self.small_card),
             "cores": ("qwen", self.cores),
             "start": ("qwen", self.starts),
@@ -54,17 +55,18 @@ class Parts:
             "gemma": ("gemma", self.gemma),
             "dense": ("dense", self.dense_plan),
             "dense-speed": ("dense-Q4_K_M", self.dense_speed),
+            "profile-dense": ("dense-Q4_K_M", partial(self.profile, "dense-Q4_K_M", vision=False)),
         }
         return parts | {mix: (mix, partial(self.mix, mix)) for mix in MIXES}
 
-    def start(self, ours: str, theirs: str, device: bool = True) -> dict[str, Server]:
-        return {"sublet": self.rig.sublet(ours, device=device)} | self.peer(theirs, device)
+    def start(self, ours: str, theirs: str, device: bool = True, **env: str) -> dict[str, Server]:
+        return {"sublet": self.rig.sublet(ours, env, device)} | self.peer(theirs, device, **env)
 
-    def peer(self, flags: str, device: bool = True) -> dict[str, Server]:
-        return {"peer": self.rig.start(self.args.peer.absolute(), flags, device=device)} if self.args.peer else {}
+    def peer(self, flags: str, device: bool = True, **env: str) -> dict[str, Server]:
+        return {"peer": self.rig.start(self.args.peer.absolute(), flags, env, device)} if self.args.peer else {}
 
-    def seeing(self, model: str, context: int, slots: int) -> str:
-        flags = f"{self.rig.files(model)} {QWEN} -c {16384 if self.rig.on_cpu else context} -np {slots}"
+    def sized_flags(self, model: str, context: int, slots: int, vision: bool = True) -> str:
+        flags = f"{self.rig.files(model, vision)} {QWEN} -c {16384 if self.rig.on_cpu else context} -np {slots}"
         if slots > 1:
             template = self.rig.work / "unlike-replies.jinja"
             template.write_text(UNLIKE_REPLIES)
@@ -72,7 +74,7 @@ class Parts:
         return flags + " --image-max-tokens 64" * self.rig.on_cpu
 
     def qwen_flags(self, slots: int = 1, model: str = "qwen", context: int = 262144) -> tuple[str, str]:
-        flags = self.seeing(model, context, slots)
+        flags = self.sized_flags(model, context, slots)
         theirs = f"{flags} -ub {self.args.peer_ub} {PEER_QWEN} {PEER_ON_CARD}" + " -kvu" * (slots > 1)
         return f"{flags} {SUBLET}", theirs
 
@@ -91,6 +93,11 @@ class Parts:
         servers = self.start(*self.qwen_flags(slots=4))
         compare(self.rig, "Qwen, four slots", servers, [self.measures.agents, self.measures.clients])
 
+    def no_overlap(self) -> None:
+        """Neither server starts a kernel before the last has ended, which only Hopper and later cards can."""
+        servers = self.start(*self.qwen_flags(), device=True, GGML_CUDA_PDL="0")
+        compare(self.rig, "Qwen, launches not overlapped", servers, [self.measures.decode_and_prompt])
+
     def text_only(self, title: str, model: str, sizes: str, work: Work) -> None:
         flags = f"{self.rig.files(model, vision=False)} {QWEN} -np 1 {sizes}"
         compare(self.rig, title, self.start(flags, f"{flags} {PEER_QWEN} {PEER_ON_CARD}"), [work])
@@ -104,7 +111,7 @@ class Parts:
 
     def small_card(self) -> None:
         """Each server decides what goes to the host. The peer is told what to leave of what Sublet has left."""
-        flags = f"{self.seeing('qwen', 32768, slots=1)} -t {self.args.threads}"
+        flags = f"{self.sized_flags('qwen', 32768, slots=1)} -t {self.args.threads}"
         sublet = self.rig.sublet(f"{flags} --memory-limit {SMALL_FREE_MIB}").healthy()
         margin = SPARE_MIB + (0 if self.rig.on_cpu else card.free_mib() - SMALL_FREE_MIB)
         servers = {"sublet": sublet} | self.peer(f"{flags} {PEER_QWEN} --fit on --fit-target {margin}")
@@ -175,6 +182,6 @@ class Parts:
         with self.rig.models.paused():
             figures |= disk.measure(self.rig, flags, self.rig.sized(DEEP), self.args.runs)
 
-    def profile(self, model: str) -> None:
-        figures = profiling.profile(self.rig, model, self.qwen_flags(slots=4, model=model)[0])
+    def profile(self, model: str, vision: bool = True) -> None:
+        figures = profiling.profile(self.rig, model, f"{self.sized_flags(model, 262144, 4, vision)} {SUBLET}")
         record(self.rig, f"A round of {model}", "sublet").update(figures)

@@ -32,15 +32,15 @@ def work(rig: Rig, server: Server) -> list[Stretch]:
     def picture() -> list[Json]:
         return [new_picture(1024), text(letters(20))]
 
-    tokens = 16 if rig.on_cpu else 120
+    tokens, sees = 16 if rig.on_cpu else 120, server.get("/props").json()["modalities"]["vision"]
     # The first use of a size grows the buffers and records the graphs.
-    server.chat(picture(), 16)
-    server.chat(letters(rig.sized(4096)), 1)
+    server.chat(picture() if sees else letters(20), 16)
+    server.chat(letters(rig.sized(8192)), 1)
     timed(server, "", [letters(20) for _ in range(4)], 16)
     return [
         timed(server, "one round", [letters(20)], tokens),
         timed(server, "8K prompt", [letters(rig.sized(8192))], 1),
-        timed(server, "1024 px picture", [picture()], 1),
+        *([timed(server, "1024 px picture", [picture()], 1)] if sees else []),
         timed(server, "one round of four", [letters(20) for _ in range(4)], tokens),
         timed(server, "one round at 32K", [letters(rig.sized(32768))], tokens),
     ]

@@ -44,7 +44,7 @@ def of_round(path: Path, drafts: int) -> dict[str, float]:
     settings, sizes = header(path)
     architecture = settings["general.architecture"]
     blocks, experts, used = (
-        settings[f"{architecture}.{key}"] for key in ("block_count", "expert_count", "expert_used_count")
+        settings.get(f"{architecture}.{key}") or 1 for key in ("block_count", "expert_count", "expert_used_count")
     )
     head = sizes.pop("output.weight")
     # Of these a token needs a few rows.

@@ -16,6 +16,7 @@
 #include <vector>
 
 #define KERNEL(...) extern "C" void
+#define WORKSPACE(...)
 #define __device__
 #define __grid_constant__
 #define __shared__ static
@@ -45,7 +46,7 @@ static Barrier block_barrier, warp_barriers[32];
 
 void __syncthreads() { block_barrier.wait(threads.size()); }
 
-void __syncwarp() { warp_barriers[self / 32].wait(32); }
+void __syncwarp() { warp_barriers[self / 32].wait(min(32u, unsigned(threads.size()) - self / 32 * 32)); }
 
 bool __syncthreads_or(bool own) {
     static bool offered[1024];
@@ -81,22 +82,35 @@ unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
     return picked;
 }
 
-template <typename Left>
+unsigned permute_bytes(unsigned low, unsigned high, unsigned picks) {
+    unsigned picked = __byte_perm(low, high, picks);
+    for (int i = 0; i < 32; i += 8) {
+        if (picks >> i / 2 & 8) picked = (picked & ~(255u << i)) | (picked >> (i + 7) & 1) * 255 << i;
+    }
+    return picked;
+}
+
+template <typename Left, typename Right = int8_t>
 int byte_products(unsigned left, unsigned right, int sum) {
-    for (int shift = 0; shift < 32; shift += 8) sum += Left(left >> shift) * int8_t(right >> shift);
+    for (int shift = 0; shift < 32; shift += 8) sum += Left(left >> shift) * Right(right >> shift);
     return sum;
 }
 
 int __dp4a(int left, int right, int sum) { return byte_products<int8_t>(left, right, sum); }
+unsigned __dp4a(unsigned left, unsigned right, unsigned sum) { return byte_products<uint8_t, uint8_t>(left, right, sum); }
 int mixed_dp4a(unsigned left, int right, int sum) { return byte_products<uint8_t>(left, right, sum); }
 unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { return (uint64_t(high) << 32 | low) >> shift % 32; }
 int __popc(unsigned bits) { return std::popcount(bits); }
 int __float2int_rn(float value) { return std::lrint(value); }
-int __ldcg(const int * from) { return *from; }
+auto __ldcg(const auto * from) { return *from; }
 float __int_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 float from_half(unsigned short bits) { return std::bit_cast<_Float16>(bits); }
 void wait_for_inputs() {}
+auto held(auto value) { return value; }
+// All shared memory is static here, and so lies near any other such variable.
+unsigned shared_address(const void * pointer) { return uintptr_t(pointer) - uintptr_t(&self); }
+unsigned shared_word(unsigned address) { return *reinterpret_cast<const unsigned *>(uintptr_t(&self) + int(address)); }
 int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 int atomicAdd(int * at, int value) { return std::exchange(*at, *at + value); }
 unsigned atomicExch(unsigned * at, unsigned value) { return std::exchange(*at, value); }
@@ -116,6 +130,7 @@ float __fdividef(float x, float y) { return x / y; }
 
 unsigned pack_halves(float low, float high) { return std::bit_cast<unsigned>(std::array{_Float16(low), _Float16(high)}); }
 float2 unpack_halves(unsigned packed) { return {from_half(packed), from_half(packed >> 16)}; }
+unsigned doubled(unsigned pair, int which) { return (pair >> 16 * which & 0xffff) * 0x10001; }
 unsigned mask_and_flip(unsigned word, unsigned mask, unsigned flip) { return (word & mask) ^ flip; }
 
 unsigned scale_halves(unsigned levels, unsigned zero, unsigned scale, unsigned offset = 0) {
@@ -140,12 +155,15 @@ void multiply_add(float (&sums)[4], uint4 left, unsigned right_low, unsigned rig
 }
 
 void multiply_add(int (&sums)[4], uint4 left, unsigned right_low, unsigned right_high) {
-    tile_product(sums, left, right_low, right_high, [](unsigned a, unsigned b) { return __dp4a(a, b, 0); });
+    tile_product(sums, left, right_low, right_high, [](int a, int b) { return __dp4a(a, b, 0); });
 }
 
 void multiply_bytes(int (&sums)[4], uint4 left, unsigned right_low, unsigned right_high, int start) {
     std::ranges::fill(sums, start), multiply_add(sums, left, right_low, right_high);
 }
+
+void multiply_add(float (&sums)[4], uint2 left, unsigned right) { multiply_add(sums, uint4{left.x, left.y}, right, 0); }
+void multiply_bytes(int (&sums)[4], uint2 left, unsigned right, int start) { multiply_bytes(sums, uint4{left.x, left.y}, right, 0, start); }
 
 uint4 load_matrices(const uint4 * row) {
     const auto & rows = of_warp(std::bit_cast<std::array<unsigned, 4>>(*row));
@@ -191,7 +209,7 @@ void launch(void (*function)(Arguments), Index grid, Index block, const Argument
     std::vector<char> stacks(count * STACK);
     threads.resize(count), gridDim = grid, blockDim = block;
     for (unsigned at = 0; at < grid.x * grid.y * grid.z; at++) {
-        blockIdx = place(at, grid), block_barrier = {};
+        blockIdx = place(at, grid), block_barrier = {}, std::ranges::fill(warp_barriers, Barrier{});
         std::vector<bool> ended(count);
         kernel = [&] { function(arguments), ended[self] = true; };
         for (unsigned i = 0; i < count; i++) {

@@ -171,6 +171,7 @@ def main() -> None:
     parser.add_argument("--separate-head", action="store_true", help="the MTP head in head.gguf")
     parser.add_argument("--separate-table", action="store_true", help="the n-gram table in table.gguf, for --ple")
     parser.add_argument("--table-part", action="store_true", help="two parts, of which the second is the table")
+    parser.add_argument("--budget", type=int, help="the cells that the indexer picks")
     parser.add_argument("--fp8", action="store_true", help="the tiny model's table in F8_E4M3")
     parser.add_argument("--hollow", action="store_true", help="a sparse file of zeros, for planning")
     parser.add_argument("--only", choices=["model", "mmproj"], help="so that two processes can share the work")
@@ -180,6 +181,7 @@ def main() -> None:
     args = parser.parse_args()
     shape = TINY if args.tiny else SMALL if args.small else Shape()
     shape = replace(shape, layers=args.layers or shape.layers, rows_per_head=args.rows_per_head or shape.rows_per_head)
+    shape = replace(shape, budget=args.budget or shape.budget)
     shape = replace(shape, shuffled=not (args.tiny or args.small or args.layers))
     args.folder.mkdir(parents=True, exist_ok=True)
     # First, so that it does not depend on the layout.

@@ -43,6 +43,10 @@ impl Sequences {
         self.context.run_head(batch, hidden, wanted)
     }
 
+    pub fn settle(&mut self) {
+        self.context.settle();
+    }
+
     /// What copies of a slot would take now.
     pub fn size(&self, slot: usize) -> SlotSize {
         let size = |extent| self.context.snapshot_size(slot, extent);

@@ -131,7 +131,7 @@ impl Computer {
         reserved.then(|| scratch.peak()).ok_or_else(|| Error::shim("cannot measure the model's scratch"))
     }
 
-    /// Fills the start of an input with `count` values, which `fill` writes.
+    /// Fills the start of an input with `count` values, which `fill` writes. An input that nothing reads is left out.
     pub fn write<T: Pod>(
         &mut self,
         program: &Program,
@@ -140,7 +140,10 @@ impl Computer {
         fill: impl FnOnce(&mut [T]),
     ) -> Result<()> {
         let (node, size) = (program.node(input), count * size_of::<T>());
-        assert!(node.address() != 0 && size <= node.bytes(), "the input is unused or too small");
+        assert!(size <= node.bytes(), "the input is too small");
+        if node.address() == 0 {
+            return Ok(());
+        }
         if !self.backend.is_gpu() {
             // SAFETY: the tensor lies in host memory, which no run uses now.
             fill(unsafe { std::slice::from_raw_parts_mut(node.address() as *mut T, count) });

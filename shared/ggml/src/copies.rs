@@ -11,8 +11,6 @@ use crate::{Backend, Error, HostBuffer, Result, Stored};
 
 /// A prompt's checkpoint often follows the eviction that made room for it.
 const BUFFERS: usize = 2;
-/// Holds the recurrent state of a 27B model, or a short conversation.
-const BUFFER_SIZE: usize = 192 << 20;
 
 /// Some bytes of a tensor.
 #[derive(Clone)]
@@ -89,23 +87,29 @@ impl HostCopy {
 pub struct Stager {
     free: Receiver<HostBuffer>,
     home: Sender<HostBuffer>,
+    size: Bytes,
 }
 
 impl Stager {
+    /// Buffers of this size hold the recurrent state of a 27B model, or a short conversation.
+    pub const FOR_STATES: Bytes = Bytes::mib(192);
+    /// These hold the sliding windows of most models.
+    pub const FOR_WINDOWS: Bytes = Bytes::mib(512);
+
     /// One with no buffers, whose copies go straight to their place.
     pub fn direct() -> Self {
         let (home, free) = channel();
-        Self { free, home }
+        Self { free, home, size: Bytes(0) }
     }
 
-    /// One with buffers, if `backend` is a GPU. Pinning is slow, so another thread brings them while the start goes on.
-    pub fn new(backend: Backend) -> Self {
-        let stager = Self::direct();
+    /// One with buffers of this size, if `backend` is a GPU. Pinning is slow, so another thread brings them while the start goes on.
+    pub fn new(backend: Backend, size: Bytes) -> Self {
+        let stager = Self { size, ..Self::direct() };
         let home = stager.home.clone();
         let pin = move || {
             for _ in 0..BUFFERS {
                 let mut buffer = HostBuffer::new(backend);
-                match buffer.resize(BUFFER_SIZE) {
+                match buffer.resize(size.get()) {
                     Ok(()) => drop(home.send(buffer)),
                     Err(error) => return tracing::warn!("copies of the cache will be slower: {error}"),
                 }
@@ -134,7 +138,7 @@ impl Stager {
     ) -> Result<Vec<HostCopy>> {
         let failed = |cause| Error::new("cannot copy the cache to host memory", cause);
         let total: usize = sizes.iter().sum();
-        let mut staging = (total <= BUFFER_SIZE).then(|| self.free.try_recv().ok()).flatten();
+        let mut staging = (total <= self.size.get()).then(|| self.free.try_recv().ok()).flatten();
         let (mut copies, mut staged, mut start) = (Vec::new(), Vec::new(), 0);
         let filled = sizes.iter().enumerate().try_for_each(|(index, &size)| {
             let mut data = MmapMut::map_anon(size).map_err(failed)?;

@@ -2,7 +2,6 @@
 //! ggml's, and records both as one CUDA graph.
 
 use std::cell::RefCell;
-use std::ops::Range;
 use std::sync::{Once, OnceLock};
 
 use cudarc::driver::{DriverError, sys as cuda};
@@ -66,7 +65,7 @@ pub(crate) enum Recording {
     /// The first run is not recorded: it lets ggml make its handles and grow its pool, and may be the only one.
     RanOnce,
     Impossible,
-    Ready(Vec<Executable>),
+    Ready(Executable),
 }
 
 pub(crate) struct Executable(cuda::CUgraphExec);
@@ -146,13 +145,11 @@ impl Run {
             return stretch.launch(None);
         };
         if let Recording::RanOnce = recording {
-            *recording = Recording::Ready(stretch.parts().map(|nodes| stretch.record(nodes)).collect::<Result<_>>()?);
+            *recording = Recording::Ready(stretch.record()?);
         }
-        let Recording::Ready(parts) = recording else { return stretch.launch(None) };
+        let Recording::Ready(graph) = recording else { return stretch.launch(None) };
         // SAFETY: the program that was recorded is alive, with all its memory.
-        parts
-            .iter()
-            .try_for_each(|part| check_cuda("replay a graph", unsafe { cuda::cuGraphLaunch(part.0, stretch.stream.0) }))
+        check_cuda("replay a graph", unsafe { cuda::cuGraphLaunch(graph.0, stretch.stream.0) })
     }
 }
 
@@ -180,26 +177,10 @@ impl Stretch {
     }
 
     fn launch(&self, substitutes: Option<Find>) -> Result<()> {
-        self.launch_some(0..i32::MAX, substitutes)
-    }
-
-    /// A graph begins only once the driver has queued all of it. So a long stretch is cut in two, and the GPU runs the
-    /// short part while the host launches the rest.
-    fn parts(&self) -> impl Iterator<Item = Range<i32>> {
-        const LEADING_KERNELS: usize = 64;
-        let kernels = || self.nodes().filter(|(_, node)| node.0.op == sys::GGML_OP_CUSTOM);
-        let cut = kernels()
-            .nth(LEADING_KERNELS)
-            .filter(|_| kernels().count() > 2 * LEADING_KERNELS)
-            .map_or(0, |(index, _)| index);
-        [0..cut, cut..i32::MAX].into_iter().filter(|nodes| !nodes.is_empty())
-    }
-
-    fn launch_some(&self, nodes: Range<i32>, substitutes: Option<Find>) -> Result<()> {
-        let (mut start, mut end) = (nodes.start, nodes.start);
+        let (mut start, mut end) = (0, 0);
         let all: Vec<&Node> = substitutes.map(|_| self.nodes().map(|(_, node)| node).collect()).unwrap_or_default();
         let is_selected = |node: &Node| node.0.flags & sys::GGML_TENSOR_FLAG_COMPUTE as i32 != 0;
-        for (index, node) in self.nodes().filter(|(index, _)| nodes.contains(index)) {
+        for (index, node) in self.nodes() {
             end = index + 1;
             if index < start {
                 continue;
@@ -229,14 +210,14 @@ impl Stretch {
         launched.then_some(()).ok_or_else(|| Error::shim("cannot compute"))
     }
 
-    fn record(&self, nodes: Range<i32>) -> Result<Executable> {
+    fn record(&self) -> Result<Executable> {
         const STEP: &str = "record a graph";
         let (mut graph, mut executable) = (std::ptr::null_mut(), std::ptr::null_mut());
         // SAFETY: the stream is this thread's alone, a capture that begins is ended, and its graph is destroyed once.
         unsafe {
             let mode = cuda::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
             check_cuda(STEP, cuda::cuStreamBeginCapture_v2(self.stream.0, mode))?;
-            let launched = self.launch_some(nodes, None);
+            let launched = self.launch(None);
             check_cuda(STEP, cuda::cuStreamEndCapture(self.stream.0, &raw mut graph))?;
             let made = launched
                 .and_then(|()| check_cuda(STEP, cuda::cuGraphInstantiateWithFlags(&raw mut executable, graph, 0)));

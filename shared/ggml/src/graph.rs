@@ -125,7 +125,8 @@ impl<'g> Tensor<'g> {
         self.raw == other.raw
     }
 
-    /// Puts it, with all that it needs, next in the order of running. Nothing runs that no such call has reached.
+    /// Puts it, with all that it needs, next in the order of running. Nothing runs that no such call has reached. A view
+    /// that nothing then reads keeps its tensor in scratch until the end.
     pub fn schedule(self) -> Self {
         // SAFETY: the graph and the tensor are alive.
         unsafe { sys::ggml_build_forward_expand(self.graph.raw, self.raw) };

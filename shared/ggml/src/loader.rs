@@ -39,6 +39,8 @@ pub enum Use {
     Matmul,
     /// The weights of `expert_matmul`.
     Experts,
+    /// A table whose rows a kernel reads from host memory, which must so be pinned.
+    Pinned,
     /// Anything else.
     Other,
 }
@@ -83,7 +85,7 @@ impl Loader {
         let home = match repacking(backend, source, usage) {
             _ if backend.is_gpu() && place == Place::Device => Home::Gpu,
             Some(memory) => Home::Repacked(memory),
-            None if maps => Home::Mapped(Arc::clone(&source.file)),
+            None if maps && !(usage == Use::Pinned && backend.is_gpu()) => Home::Mapped(Arc::clone(&source.file)),
             None => Home::Host,
         };
         let (store, tensors) = self.homes.entry(home).or_insert_with_key(|home| {
@@ -213,7 +215,7 @@ fn lock(tensors: &[(Stored, Source)]) {
 /// as they are, so that a prompt can borrow them.
 fn repacking(backend: Backend, source: &Source, usage: Use) -> Option<sys::ggml_backend_buffer_type_t> {
     const ROWS: usize = 512;
-    if backend.is_gpu() || usage == Use::Other {
+    if backend.is_gpu() || !matches!(usage, Use::Matmul | Use::Experts) {
         return None;
     }
     let records = Records::new(4, 0);

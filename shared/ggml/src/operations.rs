@@ -229,6 +229,11 @@ impl Tensor<'_> {
         node!(ggml_pool_1d(self, sys::GGML_OP_POOL_MAX, size as i32, size as i32, 0))
     }
 
+    /// The index of each row's greatest value. On a GPU it is negative if the row has only NaNs.
+    pub fn argmax(self) -> Self {
+        node!(ggml_argmax(self))
+    }
+
     /// The indices of each row's values, from the greatest down.
     pub fn ranking(self) -> Self {
         node!(ggml_argsort(self, sys::GGML_SORT_ORDER_DESC))

@@ -108,12 +108,18 @@ impl Store {
     /// The same, but it fails where ggml would hand out plain host memory in place of pinned, which kernels cannot read.
     pub fn allocate_pinned(&self) -> Result<()> {
         self.allocate()?;
-        // SAFETY: the store has a tensor, and so a buffer.
-        if unsafe { sys::ggml_backend_buffer_get_type(self.contents().buffer) } == self.memory {
+        if self.has_its_memory() {
             Ok(())
         } else {
             Err(Error::new(format!("cannot allocate {}", self.size()), "the driver pins no more host memory"))
         }
+    }
+
+    /// Whether it is allocated, and ggml has not put another kind of memory in place of the one asked for.
+    fn has_its_memory(&self) -> bool {
+        let buffer = self.contents().buffer;
+        // SAFETY: the buffer is the store's.
+        !buffer.is_null() && unsafe { sys::ggml_backend_buffer_get_type(buffer) } == self.memory
     }
 
     /// Lets graphs be laid out as if the tensors had memory. Such a graph cannot run.
@@ -188,6 +194,16 @@ impl Stored {
     /// The device that computes with it.
     pub fn backend(&self) -> Backend {
         self.store.backend
+    }
+
+    /// Whether it lies on a GPU, or in pinned host memory.
+    pub fn is_open_to_kernels(&self) -> bool {
+        // SAFETY: the buffer type is alive, and so is its device, if it has one.
+        let is_a_gpus = unsafe {
+            let device = sys::ggml_backend_buft_get_device(self.store.memory);
+            !device.is_null() && device != self.backend().host().raw()
+        };
+        is_a_gpus && self.store.has_its_memory()
     }
 
     /// Overwrites its bytes from `offset` on, and waits. No computation may be under way with them.

@@ -43,29 +43,36 @@ struct Codebook {
     unsigned grid[GRID_WORDS];
 };
 
-// Gate and up matrices in two formats take a launch each, in which the halves of that matrix stand for both.
-enum { BOTH, GATE_ALONE, UP_ALONE };
-
-// The tensor cores take inputs in halves, divided by SHRINK so that no activation overflows. 32 quarters of blocks span a
-// stripe of columns, and eight tokens are an *octet*.
+// Values in halves are divided by SHRINK, so that no activation overflows. 32 quarters of blocks span a stripe of columns,
+// and eight tokens are an *octet*.
 enum { SHRINK = 16, STRIPE = 2048 };
 
-// Makes a matmul's input. Eight halves are a *chunk*; `chunk_place` says where each lies. Zeros fill the last stripe.
+// Inputs in 8 bits. Every 32 have a scale, which is a float whose lower half is their sum over SUM_SHRINK, as a half.
+enum { SUM_SHRINK = 64 };
+struct ByteRows {
+    unsigned * levels;  // [rows][width / 4]
+    unsigned * scales;  // [rows][width / 32]
+};
+
+// Makes a product's input, in halves or in bytes. Eight halves are a *chunk*; `chunk_place` says where each lies. Zeros
+// fill their last stripe.
 enum { ROUNDING_THREADS = STRIPE / 8 };
 struct Rounding {
-    const float * input;    // [tokens][width]
-    const float * gate;     // as the input, which its SiLU multiplies; may be null
-    const float * norm;     // [width]: the weights of an RMS norm; may be null
-    Matrix weigher;         // one row. If it has data, the sigmoid of its product with `weighed` is a factor.
-    const float * weighed;  // [tokens][weighed_width]
-    float * floats;         // [tokens][width]; may be null
-    unsigned short * halves;
-    int width, weighed_width;
+    const float * input;      // [tokens][width]
+    const float * gate;       // as the input, which its SiLU or its sigmoid multiplies; may be null
+    const float * norm;       // [width]: the weights of an RMS norm; may be null
+    const float * head_norm;  // [HEAD]: those of each head's; may be null
+    Matrix weigher;           // one row. If it has data, the sigmoid of its product with `weighed` is a factor.
+    const float * weighed;    // [tokens][weighed_width]
+    float * floats;           // [tokens][width]; may be null
+    unsigned short * halves;  // null for bytes
+    ByteRows bytes;
+    int width, weighed_width, is_sigmoid;
     float epsilon;
 };
 
 // Up to four matrices in one format with one input. A *tile* is MATMUL_ROWS rows, and a stage holds one stripe of it.
-enum { MATMUL_ROWS = 16, MATMUL_THREADS = 256, MATMUL_STAGES = 2, MATMUL_BLOCKS = 3, MOST_OCTETS = 4 };
+enum { MATMUL_ROWS = 16, MATMUL_THREADS = 256, MATMUL_BLOCKS = 3, MOST_OCTETS = 4 };
 struct Matmul {
     const char * weights[4];
     int tile_ends[4];  // the tiles of all matrices up to each
@@ -73,6 +80,36 @@ struct Matmul {
     const float * addends[2];  // as the output; may be null
     float * output;            // [tokens][rows] of one matrix after another
     int width, tokens;
+    Codebook codebook;
+};
+
+// A *pick* is one expert of one token. A *group* has up to TILE_TOKENS picks of one expert.
+enum { TILE_ROWS = 128, TILE_TOKENS = 128, TILE_THREADS = 256 };
+struct Group {
+    int expert, first, count;
+};
+
+// The same for a prompt. With groups, the matrices are the first expert's, and the tokens are picks.
+struct Tiled {
+    const char * weights[4];
+    int rows[4];
+    long long expert_bytes;
+    const Group * groups;  // may be null
+    const int * picks;     // group after group
+    ByteRows input;
+    const float * addends[2];
+    float * output;  // with groups, in halves over SHRINK
+    int width, tokens, tile_tokens, picks_per_input;
+    Codebook codebook;
+};
+
+// Rows of an embedding table, which may lie in pinned host memory.
+enum { MOST_TABLE_WIDTH = 8192 };
+struct LookUp {
+    Matrix table;
+    const int * tokens;
+    float * output;  // [tokens][width]
+    int width;
     Codebook codebook;
 };
 
@@ -98,52 +135,49 @@ struct Choice {
     int experts, used, tokens;
 };
 
-// A *pick* is an index into `chosen`. A *group* has up to GROUP_PICKS of one expert.
-enum { GROUP_PICKS = 64, GROUPING_THREADS = 1024, GROUP_WARP_ROWS = 16, GROUP_WARPS = 4 };
-struct Group {
-    int expert, first, count;
-};
+enum { GROUPING_THREADS = 1024 };
 struct Grouping {
     const int * chosen;
-    const float * input;      // [tokens][width]
-    Group * groups;           // those that are not needed get a count of zero
-    int * picks;              // group after group
-    unsigned short * halves;  // of the input
-    int pick_count, group_count, input_count;
+    Group * groups;  // those that are not needed get a count of zero
+    int * picks;
+    int pick_count, group_count;
 };
 
-// Either half of the experts, for a prompt.
-struct Grouped {
-    const char * weights[2];  // of the first expert: its gate and its up matrix, or the two halves of its down matrix
-    long long expert_bytes;
-    const Group * groups;
-    const int * picks;
-    const unsigned short * input;  // first half [tokens][width], second [picks][width]
-    unsigned short * output;       // first half [picks][rows], second [picks][2 * rows]
-    int width, rows, used, which;
-    Codebook codebook;
+// SwiGLU between the halves of a prompt's experts.
+struct Gating {
+    const unsigned short * input;  // [gate, up][chunks][8], over SHRINK
+    ByteRows output;
+    int chunks;
 };
 
 struct ExpertSum {
-    const unsigned short * input;  // [tokens][used][width]
+    const unsigned short * input;  // [tokens][used][width], over SHRINK
     const float * shares;          // [tokens][used]
     float * output;                // [tokens][width]
     int width, used;
 };
 
-// A block of a routed product holds a tile of weights: the same few rows of each matrix that it needs.
-enum { ROUTED_THREADS = 256, TILE_BYTES = 36864, MOST_TILE_ROWS = 16, MOST_COLUMNS = 8192 };
+// Starts the experts of a few tokens. A token's *route* has the experts' logits and the shared expert's, all without the
+// factor of the input's norm, and then that factor.
+struct Routing {
+    Matrix router, weigher;
+    Rounding rounding;
+    float * routes;  // [tokens][experts + 2]
+    int experts, tokens;
+};
 
-// Either half of the experts that a router has chosen.
+// Either half of those experts. A token has a *slot* for each that it uses, and may have a last one for the shared expert.
+enum { ROUTED_WARPS = 8, MOST_SLOTS = 11, MOST_SUMMED_ROWS = 128 };
 struct Routed {
-    Matrix weights;       // of the first expert
-    const char * gates;   // first half only; laid out as the weights
+    const char * weights[2], * shared[2];  // the first expert's and the shared one's: gate and up, one of them, or down
     long long expert_bytes;
-    const int * chosen;   // [tokens][used]
-    const float * shares; // second half only: [tokens][used]
-    const float * input;  // first half [tokens][width], second [tokens][used][width]
-    float * output;       // first half [tokens][used][rows], second [tokens][rows]
-    int width, rows, tile_rows, used, which;
+    const float * routes;
+    ByteRows input;        // first half only
+    float * raised;        // [tokens][slots][gate, up][inner]: the first half's output, and the second's input
+    const float * addend;  // second half only, as its output; may be null
+    float * output;        // [tokens][rows]
+    int rows, part_rows, matrices, tokens, experts, used, slots;
+    unsigned shared_levels[4];
     Codebook codebook;
 };
 
@@ -198,14 +232,6 @@ struct ChunkedRule {
     ChunkMix * mixes;  // [chunks][heads]
 };
 
-struct GatedNorm {
-    const float * input, * gate;  // [rows][HEAD]
-    const float * weights;        // [HEAD]
-    float * output;
-    int rows, is_sigmoid;         // if not, the gate is SiLU
-    float epsilon;
-};
-
 // The indexer keeps one key for each *pool* of cells, and picks the pools whose keys score best with a token's queries.
 enum { INDEX_HEADS = 4, INDEX_SIZE = 128, INDEX_ROTATED = 64, POOL = 4, PAGE_POOLS = 16, MOST_PICKS = 512, PICK_THREADS = 512 };
 struct Indexer {
@@ -239,6 +265,14 @@ struct BlockMaxima {
 struct Ranking {
     const float * values;  // [rows][count][2], of which the first counts
     int * order;           // [rows][count]: the indices, by falling value
+    int count;
+};
+
+enum { LIKELIEST_THREADS = 1024 };
+struct Likeliest {
+    const float * logits;  // [rows][count]
+    const float * names;   // as the logits: the token of each. If null, that is its index.
+    int * output;          // [rows]
     int count;
 };
 

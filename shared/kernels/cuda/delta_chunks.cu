@@ -98,6 +98,7 @@ __device__ inline void fetch_record(Record & to, const Record & from) {
 
 // Block y is a head. A warp keeps 16 value columns of its state in the tensor cores' sums, so every matrix here is the
 // transpose of that above: a thread has two value columns, and of each octet two keys or tokens.
+WORKSPACE(delta_chunks, ChunkStage[2])
 KERNEL(CHUNK_THREADS) delta_chunks(const __grid_constant__ ChunkedRule a) {
     auto & stages = workspace<ChunkStage[2]>();
     const DeltaRule & rule = a.rule;

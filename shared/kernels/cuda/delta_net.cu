@@ -1,4 +1,4 @@
-// A gated delta net layer in three kernels, where ggml launches about twenty.
+// A gated delta net's convolution and rule. Its gated norm is a step of rounding.cu.
 
 // Block z is a sequence.
 __device__ inline const float * state_row(const State & state) {
@@ -76,6 +76,12 @@ KERNEL(HEAD) delta_rule(const __grid_constant__ DeltaRule a) {
     const long long first_token = static_cast<long long>(sequence) * a.tokens;
     const int in_state = (head * HEAD + column) * HEAD + row;
     const float alpha_bias = a.alpha_bias[head], rate = a.rate[head];
+    // An earlier pass has written it.
+    float state[2][OWN];
+#pragma unroll
+    for (int i = 0; i < 2 * OWN; i += 4) {
+        load4(&state[i / OWN][i % OWN], state_row(a.state) + in_state + i / OWN * HEAD + i % OWN * SHARERS);
+    }
     wait_for_inputs();
 
     float alpha = 0, beta = 0;
@@ -96,12 +102,6 @@ KERNEL(HEAD) delta_rule(const __grid_constant__ DeltaRule a) {
         }
     };
     fetch(chunks[0], 0);
-    float state[2][OWN];
-#pragma unroll
-    for (int i = 0; i < 2 * OWN; i += 4) {
-        load4(&state[i / OWN][i % OWN], state_row(a.state) + in_state + i / OWN * HEAD + i % OWN * SHARERS);
-    }
-
     for (int start = 0; start < a.tokens; start += CHUNK) {
         Chunk & chunk = chunks[start / CHUNK % 2];
         if (threadIdx.x < CHUNK) {
@@ -147,20 +147,4 @@ KERNEL(HEAD) delta_rule(const __grid_constant__ DeltaRule a) {
             }
         }
     }
-}
-
-// rms_norm(input) * weights * the gate's activation. A warp does one row.
-KERNEL(256) gated_norm(const GatedNorm a) {
-    const int row = (blockIdx.x * blockDim.x + threadIdx.x) / WARP, lane = threadIdx.x % WARP * 4;
-    float weights[4], x[4], gate[4];
-    load4(weights, a.weights + lane);
-    wait_for_inputs();
-    if (row >= a.rows) return;
-    const long long at = static_cast<long long>(row) * HEAD + lane;
-    load4(x, a.input + at);
-    load4(gate, a.gate + at);
-    const float scale = rsqrtf(lane_sum(x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3]) / HEAD + a.epsilon);
-#pragma unroll
-    for (int i = 0; i < 4; i++) x[i] *= scale * weights[i] * (a.is_sigmoid ? sigmoid(gate[i]) : silu(gate[i]));
-    store4(a.output + at, x);
 }

@@ -2,12 +2,21 @@
 
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 
+// Tells the host how much shared memory a kernel's `workspace` takes.
+#define WORKSPACE(kernel, ...) extern "C" { __device__ unsigned kernel##_workspace = sizeof(__VA_ARGS__); }
+
 // From Hopper on, a kernel starts while the one before it still runs, and may read nothing but weights until here.
 __device__ inline void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// Keeps a value in a register, where the compiler would work it out again at each use.
+__device__ inline unsigned held(unsigned value) {
+    asm volatile("" : "+r"(value));
+    return value;
 }
 
 __device__ inline float from_half(unsigned short bits) {
@@ -24,6 +33,16 @@ __device__ inline unsigned pack_halves(float low, float high) {
 
 __device__ inline unsigned shared_address(const void * pointer) {
     return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// `held`, for a place in shared memory.
+template <class T>
+__device__ inline T * held(T * shared) {
+    return static_cast<T *>(__cvta_shared_to_generic(held(shared_address(shared))));
+}
+
+__device__ inline unsigned shared_word(unsigned address) {
+    return *static_cast<const unsigned *>(__cvta_shared_to_generic(address));
 }
 
 // Starts a copy of 16 bytes to shared memory. What is not `present` is not read, and arrives as zeros.
@@ -43,6 +62,18 @@ __device__ inline int mixed_dp4a(unsigned left, int right, int sum) {
     return sum;
 }
 
+// `__byte_perm`, but a pick with its fourth bit gives that byte's top bit in all eight.
+__device__ inline unsigned permute_bytes(unsigned low, unsigned high, unsigned picks) {
+    asm("prmt.b32 %0, %1, %2, %0;" : "+r"(picks) : "r"(low), "r"(high));
+    return picks;
+}
+
+// sums (16 x 8) += left (16 x 8) * right (8 x 8)
+__device__ inline void multiply_add(float (&sums)[4], uint2 left, unsigned right) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(left.x), "r"(left.y), "r"(right));
+}
+
 // sums (16 x 8) += left (16 x 16) * right (16 x 8)
 __device__ inline void multiply_add(float (&sums)[4], uint4 left, unsigned right_low, unsigned right_high) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
@@ -50,7 +81,7 @@ __device__ inline void multiply_add(float (&sums)[4], uint4 left, unsigned right
         : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right_low), "r"(right_high));
 }
 
-// The host works out its size too. A launch with less ends here, before it can give a wrong result.
+// A launch with too little ends here, before it can give a wrong result.
 template <class Workspace>
 __device__ inline Workspace & workspace() {
     extern __shared__ uint4 memory[];
@@ -71,6 +102,14 @@ __device__ inline float2 unpack_halves(unsigned packed) {
     asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
         : "=f"(pair.x), "=f"(pair.y) : "r"(packed));
     return pair;
+}
+
+// One of two halves, twice. An instruction on halves does that for nothing.
+__device__ inline unsigned doubled(unsigned pair, int which) {
+    unsigned both;
+    if (which) asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high};}" : "=r"(both) : "r"(pair));
+    else asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low};}" : "=r"(both) : "r"(pair));
+    return both;
 }
 
 // (levels - zero) * scale, on pairs of halves.
@@ -113,6 +152,12 @@ __device__ inline void multiply_bytes(int (&sums)[4], uint4 left, unsigned right
     asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%10,%10,%10};"
         : "=r"(sums[0]), "=r"(sums[1]), "=r"(sums[2]), "=r"(sums[3])
         : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right_low), "r"(right_high), "r"(start));
+}
+
+// start + left (16 x 16) * right (16 x 8), of signed bytes.
+__device__ inline void multiply_bytes(int (&sums)[4], uint2 left, unsigned right, int start) {
+    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%7,%7,%7,%7};"
+        : "=r"(sums[0]), "=r"(sums[1]), "=r"(sums[2]), "=r"(sums[3]) : "r"(left.x), "r"(left.y), "r"(right), "r"(start));
 }
 
 // Of an 8 x 8 matrix of halves, of which each thread has two.

@@ -1,146 +1,204 @@
-// The routed experts of a few tokens, in two launches. A block copies its tile of weights in one go, and rounds its inputs
-// to 8 bits while it waits. ggml's kernels read weights piecemeal, and above eight tokens visit every expert.
+// The experts of a few tokens, in two launches after `route`. Each warp finds its own expert, and streams some of its rows
+// through a ring of copies, with the inputs in registers. ggml's kernels read weights piecemeal, and above eight tokens
+// visit every expert.
 //
-// The module is compiled with FORMAT, which is one of formats.cu.
+// A module serves one half. It is compiled with that half's FORMAT, the shared expert's SHARED_FORMAT, which has no grid,
+// the BLOCKS of a row, and a token's SLOTS.
 
-constexpr int ROUTED_WARPS = ROUTED_THREADS / WARP;
-
-struct Workspace {
-    alignas(16) unsigned tile[TILE_BYTES / 4 + 4];
-    alignas(16) unsigned levels[MOST_COLUMNS / 4];
-    float scales[MOST_COLUMNS / 32];
-    float sums[MOST_COLUMNS / STRIPE][2 * MOST_TILE_ROWS];
-    Codebook codebook;
+// Two steps of the largest format, and the word that a format may read past them.
+struct Ring {
+    uint4 chunks[2 * 8 * Q8_0::BYTES / 16 + 1];
 };
 
-// `THREADS` neighbours start to copy this block's rows of one expert into a part of the tile.
-template <int THREADS>
-__device__ inline void fetch_part(Workspace & w, const Routed & a, int part, const char * experts, int expert) {
-    const int bytes = a.tile_rows * int(a.weights.row_bytes);
-    const char * from = experts + expert * a.expert_bytes + blockIdx.y * bytes;
-    for (int at = threadIdx.x % THREADS * 16; at < bytes; at += THREADS * 16) start_copy(w.tile + (part * bytes + at) / 4, from + at);
-}
-
-// Every 32 inputs share a scale. `shares`, if given, has a factor for each `width` of them.
-__device__ inline void round_inputs(Workspace & w, const float * input, int columns, const float * shares, int width) {
-    for (int at = threadIdx.x * 8; at < columns; at += ROUTED_THREADS * 8) {
-        float x[8], most = 0;
-        load4(x, input + at);
-        load4(x + 4, input + at + 4);
-        const float share = shares ? shares[at / width] : 1.0f;
-#pragma unroll
-        for (int i = 0; i < 8; i++) most = fmaxf(most, fabsf(x[i]));
-        most = lane_max<4>(most);
-        const float factor = most > 0 ? 127 / most : 0;
-        unsigned packed[2] = {};
-#pragma unroll
-        for (int i = 0; i < 8; i++) packed[i / 4] |= (__float2int_rn(x[i] * factor) & 255u) << i % 4 * 8;
-        w.levels[at / 4] = packed[0], w.levels[at / 4 + 1] = packed[1];
-        w.scales[at / 32] = most * (1.0f / 127) * share;
-    }
-}
-
 // A quarter's inputs: each run's levels, their sum and their scale.
+template <class Format>
 struct Inputs {
     int levels[4][4], sums[4];
     float scales[4];
+
+    // Past the row's end, a thread multiplies the last block with nothing.
+    __device__ void load(const ByteRows & row, int block, int blocks) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const int run = min(block, blocks - 1) * 16 + Format::place(threadIdx.x % 4, i);
+            const uint4 four = reinterpret_cast<const uint4 *>(row.levels)[run];
+            levels[i][0] = four.x, levels[i][1] = four.y, levels[i][2] = four.z, levels[i][3] = four.w;
+            scales[i] = block < blocks ? __uint_as_float(row.scales[run / 2]) : 0, sums[i] = 0;
+#pragma unroll
+            for (int w = 0; w < 4; w++) sums[i] = __dp4a(0x01010101, levels[i][w], sums[i]);
+        }
+    }
+
+    __device__ float times(const Quarter & q, const Book & book) const {
+        const Scales own = Format::scales(q);
+        float sum = 0;
+#pragma unroll
+        for (int first = 0; first < 4; first += Format::ALIKE) {
+            int whole = 0, inputs = 0;
+#pragma unroll
+            for (int each = 0; each < Format::ALIKE; each++) {
+                const int i = first + each;
+                const Run run = Format::run(q, i, book);
+                int part = 0;
+#pragma unroll
+                for (int w = 0; w < 4; w++) part = Format::IS_SIGNED ? __dp4a(int(run.words[w]), levels[i][w], part) : mixed_dp4a(run.words[w], levels[i][w], part);
+                whole += part >> Format::shift(i), inputs += sums[i];
+            }
+            sum += scales[first] * own.scales[first / Format::ALIKE] * (whole - Format::ZERO * inputs);
+            if (Format::HAS_OFFSET) sum += scales[first] * inputs * own.offsets[first / Format::ALIKE];
+        }
+        return sum;
+    }
 };
 
-template <typename Format>
-__device__ inline float quarter_product(const Quarter & q, const Inputs & x, const Codebook & book) {
-    const Scales own = Format::scales(q);
-    float sum = 0;
+// A warp's rows of one matrix. In a *step* it takes up to eight blocks: a stripe of a row, or several short rows.
+template <class Format, int ROW_BLOCKS>
+struct RowStream {
+    static constexpr unsigned LANES = ROW_BLOCKS > 4 ? 32 : ROW_BLOCKS > 2 ? 16 : 4 * ROW_BLOCKS, STEP_ROWS = WARP / LANES;
+    static constexpr unsigned STRIPES = (ROW_BLOCKS + 7) / 8, ROW_BYTES = ROW_BLOCKS * Format::BYTES, ROWS_BYTES = STEP_ROWS * ROW_BYTES;
+    static constexpr unsigned STEP_BYTES = STRIPES > 1 ? 8 * Format::BYTES : ROWS_BYTES, CHUNKS = ROWS_BYTES % 16 ? (STEP_BYTES + 29) / 16 : STEP_BYTES / 16;
+    static constexpr unsigned STAGES = (sizeof(Ring) / 16 - 1) / CHUNKS < 8 ? (sizeof(Ring) / 16 - 1) / CHUNKS : 8;
+
+    Ring & ring;
+    const char * first;
+    unsigned rows;
+
+    __device__ const char * address(unsigned step) const { return first + (step / STRIPES * ROWS_BYTES + step % STRIPES * STEP_BYTES); }
+    __device__ unsigned lead(unsigned step) const { return ROWS_BYTES % 16 ? reinterpret_cast<unsigned long long>(address(step)) % 16 : 0; }
+
+    __device__ void fetch(unsigned step, unsigned stage) const {
+        const int lane = threadIdx.x % WARP, bytes = lead(step) + min(STEP_BYTES, ROWS_BYTES - step % STRIPES * STEP_BYTES);
+        const char * from = address(step) - lead(step) + 16 * lane;
 #pragma unroll
-    for (int first = 0; first < 4; first += Format::ALIKE) {
-        int whole = 0, inputs = 0;
-#pragma unroll
-        for (int i = first; i < first + Format::ALIKE; i++) {
-            const Run run = Format::run(q, i, book);
-            int part = 0;
-#pragma unroll
-            for (int w = 0; w < 4; w++) part = Format::IS_SIGNED ? __dp4a(int(run.words[w]), x.levels[i][w], part) : mixed_dp4a(run.words[w], x.levels[i][w], part);
-            whole += part >> Format::shift(i), inputs += x.sums[i];
+        for (int at = 0; at < CHUNKS; at += WARP) {
+            if (step < rows / STEP_ROWS * STRIPES && 16 * (at + lane) < bytes) start_copy(ring.chunks + stage * CHUNKS + at + lane, from + 16 * at);
         }
-        sum += x.scales[first] * own.scales[first / Format::ALIKE] * (whole - Format::ZERO * inputs);
-        if (Format::HAS_OFFSET) sum += x.scales[first] * inputs * own.offsets[first / Format::ALIKE];
+        end_copy_group();
     }
-    return sum;
-}
 
-// A thread keeps its 64 inputs for all its rows. Columns past the width go on in the tile's next part.
-template <typename Format>
-__device__ inline void multiply_rows(Workspace & w, const Routed & a, const Codebook & book, int rows, int columns) {
-    const int stripes = (columns + STRIPE - 1) / STRIPE, warp = threadIdx.x / WARP, stripe = warp % stripes, step = ROUTED_WARPS / stripes;
-    if (warp >= step * stripes) return;
-    const int wanted = stripe * WARP + threadIdx.x % WARP, quarter = wanted % 4, block = min(wanted / 4, columns / 256 - 1);
-    Inputs x{};
+    __device__ void start() const {
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-        const int run = block * 16 + Format::place(quarter, i);
-        const uint4 levels = reinterpret_cast<const uint4 *>(w.levels)[run];
-        x.levels[i][0] = levels.x, x.levels[i][1] = levels.y, x.levels[i][2] = levels.z, x.levels[i][3] = levels.w;
-        x.scales[i] = wanted < columns / 64 ? w.scales[run / 2] : 0;
-#pragma unroll
-        for (int four = 0; four < 4; four++) x.sums[i] = __dp4a(0x01010101, x.levels[i][four], x.sums[i]);
+        for (unsigned step = 0; step < STAGES; step++) fetch(step, step);
     }
-    const int blocks = a.width / 256, first = block / blocks * a.tile_rows * blocks + block % blocks;
+
+    // Writes each row's product with `input`, times `factor`.
+    __device__ void multiply(const ByteRows & input, const Book & book, float factor, float * output) const {
+        const unsigned own_row = threadIdx.x % WARP / LANES, own_block = threadIdx.x % LANES / 4;
+        Inputs<Format> x;
+        if (STRIPES == 1) x.load(input, own_block, ROW_BLOCKS);
 #pragma unroll 1
-    for (int row = warp / stripes; row < rows; row += step) {
-        const float sum = lane_sum(quarter_product<Format>({w.tile, (first + row * blocks) * Format::BYTES, quarter}, x, book));
-        if (threadIdx.x % WARP == 0) w.sums[stripe][row] = sum;
+        for (unsigned row = 0, step = 0, stage = 0; row < rows; row += STEP_ROWS) {
+            float sum = 0;
+#pragma unroll 1
+            for (unsigned stripe = 0; stripe < STRIPES; stripe++, step++) {
+                if (STRIPES > 1) x.load(input, 8 * stripe + own_block, ROW_BLOCKS);
+                finish_copy_groups<STAGES - 1>();
+                const int start = lead(step) + own_row * ROW_BYTES + min(own_block, ROW_BLOCKS - 1 - 8 * stripe) * Format::BYTES;
+                sum += x.times({&ring.chunks[stage * CHUNKS].x, start, int(threadIdx.x % 4)}, book);
+                __syncwarp();
+                fetch(step + STAGES, stage);
+                stage = stage + 1 == STAGES ? 0 : stage + 1;
+            }
+            sum = lane_sum<LANES>(sum);
+            if (threadIdx.x % LANES == 0) output[row + own_row] = factor * sum;
+        }
     }
-}
+};
 
-template <typename Format>
-__device__ inline void multiply(Workspace & w, const Routed & a, const Codebook & book, int rows, int columns) {
-    finish_copies();
-    multiply_rows<Format>(w, a, book, rows, columns);
-    __syncthreads();
-}
+// Some rows of a slot's matrix, in whichever format that has.
+template <class Format, class Shared, int ROW_BLOCKS>
+struct SlotRows {
+    bool is_shared;
+    RowStream<Format, ROW_BLOCKS> routed;
+    RowStream<Shared, ROW_BLOCKS> shared;
 
-__device__ inline float row_sum(const Workspace & w, int row, int columns) {
-    float sum = 0;
-    for (int stripe = 0; stripe * STRIPE < columns; stripe++) sum += w.sums[stripe][row];
-    return sum;
-}
+    __device__ SlotRows(Ring & ring, const Routed & a, int slot, int expert, int matrix, int first_row)
+        : is_shared(slot == a.used),
+          routed{ring, (is_shared ? a.shared[matrix] + first_row * shared.ROW_BYTES : a.weights[matrix] + expert * a.expert_bytes + first_row * routed.ROW_BYTES),
+                 unsigned(first_row < a.rows ? min(a.part_rows, a.rows - first_row) : 0)},
+          shared{ring, routed.first, routed.rows} {
+        is_shared ? shared.start() : routed.start();
+    }
 
-// Block x is one expert of one token, and y a tile. Tokens that share an expert so read it at about the same time, from L2.
-template <typename Format>
+    __device__ void multiply(const Routed & a, const ByteRows & input, const Book & book, float factor, float * output) const {
+        is_shared ? shared.multiply(input, Book{a.shared_levels}, factor, output) : routed.multiply(input, book, factor, output);
+    }
+};
+
+template <class Format>
+struct FirstSpace {
+    SharedGrid<Format, 32 << 10> grid;
+    Ring rings[ROUTED_WARPS];
+};
+
+// The warps of all blocks share out the parts of the slots' matrices. Tokens with the same expert read it at about the same
+// time, from L2.
+template <class Format, class Shared, int ROW_BLOCKS>
 __device__ inline void first_half(const Routed & a) {
-    __shared__ Workspace w;
-    const int token = blockIdx.x / a.used, part = threadIdx.x / (ROUTED_THREADS / 2);
-    const Codebook & book = fetch_codebook<Format>(w.codebook, a.codebook);
+    auto & w = workspace<FirstSpace<Format>>();
+    const int warp = threadIdx.x / WARP, own = warp * gridDim.x + blockIdx.x, all = a.tokens * a.slots * a.matrices;
+    const int first_row = own / all * a.part_rows, matrix = own % a.matrices, pick = own % all / a.matrices, token = pick / a.slots, slot = pick % a.slots;
     wait_for_inputs();
-    fetch_part<ROUTED_THREADS / 2>(w, a, part, part ? a.weights.data : a.gates, a.chosen[blockIdx.x]);
-    round_inputs(w, a.input + token * a.width, a.width, nullptr, a.width);
-    multiply<Format>(w, a, book, 2 * a.tile_rows, a.width);
-    if (threadIdx.x >= a.tile_rows) return;
-    const float first = row_sum(w, threadIdx.x, a.width), second = row_sum(w, a.tile_rows + threadIdx.x, a.width);
-    float * output = a.output + blockIdx.x * a.rows * (a.which == BOTH ? 1 : 2) + blockIdx.y * a.tile_rows + threadIdx.x;
-    if (a.which == BOTH) output[0] = silu(first) * second;
-    else if (a.which == GATE_ALONE) output[0] = silu(first), output[a.rows] = silu(second);
-    else output[0] *= first, output[a.rows] *= second;
+    const int ranked = ranked_expert(a.routes + token * (a.experts + 2), a.experts, slot < a.used ? slot + 1 : 0);
+    const SlotRows<Format, Shared, ROW_BLOCKS> rows(w.rings[warp], a, slot, __shfl_sync(~0u, ranked, slot), matrix, first_row);
+    const Book book = w.grid.fetch(a.codebook);
+    if (Format::CODES) __syncthreads();
+    const ByteRows input = {a.input.levels + token * ROW_BLOCKS * 64, a.input.scales + token * ROW_BLOCKS * 8};
+    rows.multiply(a, input, book, 1, a.raised + (2 * pick + matrix) * a.rows + first_row);
 }
 
-// Block x is a token. It must follow the first half, which has waited for the router, so that the copy can start at once.
-template <typename Format>
+template <class Format, int ROW_BLOCKS>
+struct SecondSpace {
+    SharedGrid<Format, 16 << 10> grid;
+    struct {
+        Ring ring;
+        unsigned levels[64 * ROW_BLOCKS], scales[8 * ROW_BLOCKS];
+        float sums[MOST_SUMMED_ROWS];
+    } slots[SLOTS];
+};
+
+// Block x is a token, y some rows, and a warp is a slot. It must follow the first half, which has waited for the routes, so
+// that the copies can start at once.
+template <class Format, class Shared, int ROW_BLOCKS>
 __device__ inline void second_half(const Routed & a) {
-    __shared__ Workspace w;
-    const int token = blockIdx.x, columns = a.used * a.width;
-    for (int part = threadIdx.x / WARP; part < a.used; part += ROUTED_WARPS) {
-        fetch_part<WARP>(w, a, part, a.weights.data, __ldcg(a.chosen + token * a.used + part));
-    }
-    const Codebook & book = fetch_codebook<Format>(w.codebook, a.codebook);
+    constexpr int INNER = 256 * ROW_BLOCKS;
+    auto & w = workspace<SecondSpace<Format, ROW_BLOCKS>>();
+    const int token = blockIdx.x, first_row = blockIdx.y * a.part_rows, slot = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    const float * route = a.routes + token * (a.experts + 2);
+    const int ranked = ranked_expert(route, a.experts, a.used);
+    auto & own = w.slots[slot];
+    const SlotRows<Format, Shared, ROW_BLOCKS> rows(own.ring, a, slot, __shfl_sync(~0u, ranked, slot), 0, first_row);
+    const float logit = __ldcg(route + (rows.is_shared ? a.experts : ranked)) * __ldcg(route + a.experts + 1);
+    const float share = rows.is_shared ? sigmoid(logit) : __shfl_sync(~0u, share_of(logit, a.used), slot);
+    const Book book = w.grid.fetch(a.codebook);
     wait_for_inputs();
-    round_inputs(w, a.input + token * columns, columns, a.shares + token * a.used, a.width);
-    multiply<Format>(w, a, book, a.tile_rows, columns);
-    if (const int row = threadIdx.x; row < a.tile_rows) a.output[token * a.rows + blockIdx.y * a.tile_rows + row] = row_sum(w, row, columns);
+    const ByteRows input = {own.levels, own.scales};
+#pragma unroll 2
+    for (int chunk = lane; chunk < INNER / 8; chunk += WARP) {
+        const float * raised = a.raised + (token * a.slots + slot) * 2 * INNER + 8 * chunk;
+        float gates[8], x[8];
+        load8(gates, raised), load8(x, raised + INNER);
+#pragma unroll
+        for (int i = 0; i < 8; i++) x[i] = swiglu(gates[i], x[i]);
+        store_bytes(input, chunk, x);
+    }
+    const int row = threadIdx.x, at = token * a.rows + first_row + row;
+    const bool has_row = row < int(rows.routed.rows);
+    float sum = has_row && a.addend ? a.addend[at] : 0, experts = 0;
+    __syncthreads();
+    rows.multiply(a, input, book, share, own.sums);
+    __syncthreads();
+    if (!has_row) return;
+    for (int each = 0; each < a.slots; each++) experts += w.slots[each].sums[row];
+    a.output[at] = sum + experts;
 }
 
-KERNEL(ROUTED_THREADS, 4) routed_up(const __grid_constant__ Routed a) {
-    first_half<FORMAT>(a);
+WORKSPACE(routed_down, SecondSpace<FORMAT, BLOCKS>)
+KERNEL(SLOTS * WARP, 2) routed_down(const __grid_constant__ Routed a) {
+    second_half<FORMAT, SHARED_FORMAT, BLOCKS>(a);
 }
 
-KERNEL(ROUTED_THREADS, 4) routed_down(const __grid_constant__ Routed a) {
-    second_half<FORMAT>(a);
+WORKSPACE(routed_up, FirstSpace<FORMAT>)
+KERNEL(ROUTED_WARPS * WARP, 2) routed_up(const __grid_constant__ Routed a) {
+    first_half<FORMAT, SHARED_FORMAT, BLOCKS>(a);
 }

@@ -8,14 +8,11 @@ __device__ inline void for_each_run(const Screen & a, int token, Use use) {
     const long long start = token * a.weights.row_bytes;
     const unsigned * row = reinterpret_cast<const unsigned *>(a.weights.data + start / 16 * 16);
     for (int quarter = threadIdx.x % WARP; quarter < a.width / 64; quarter += WARP) {
-        const HalfQuarter<FORMAT> own(Quarter{row, int(start % 16) + quarter / 4 * FORMAT::BYTES, quarter % 4});
+        const Quarter own{row, int(start % 16) + quarter / 4 * FORMAT::BYTES, quarter % 4};
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            unsigned pairs[8];
             float weights[16];
-            own.widen(pairs, i, a.codebook);
-#pragma unroll
-            for (int pair = 0; pair < 8; pair++) weights[2 * pair] = unpack_halves(pairs[pair]).x, weights[2 * pair + 1] = unpack_halves(pairs[pair]).y;
+            decode_run<FORMAT>(weights, own, i, Book{a.codebook.levels});
             use(quarter / 4 * 16 + FORMAT::place(quarter % 4, i), weights);
         }
     }

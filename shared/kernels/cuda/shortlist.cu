@@ -27,3 +27,25 @@ KERNEL(256) ranking(const Ranking a) {
     ahead = __reduce_add_sync(~0u, ahead);
     if (threadIdx.x % WARP == 0) a.order[blockIdx.y * a.count + ahead] = index;
 }
+
+// A block does one row. Of equal logits the first wins.
+KERNEL(LIKELIEST_THREADS) likeliest(const Likeliest a) {
+    __shared__ uint2 found[LIKELIEST_THREADS / WARP];
+    const long long start = static_cast<long long>(blockIdx.x) * a.count;
+    // A key, and the complement of its index.
+    const auto best_of_warp = [](uint2 own) {
+        const unsigned key = __reduce_max_sync(~0u, own.x);
+        return uint2{key, __reduce_max_sync(~0u, own.x == key ? own.y : 0)};
+    };
+    wait_for_inputs();
+    uint2 best = {0, ~0u};
+#pragma unroll 16
+    for (int i = threadIdx.x; i < a.count; i += LIKELIEST_THREADS) {
+        const unsigned key = sort_key(a.logits[start + i]);
+        if (key > best.x) best = {key, ~unsigned(i)};
+    }
+    found[threadIdx.x / WARP] = best_of_warp(best);
+    __syncthreads();
+    const unsigned index = ~best_of_warp(found[threadIdx.x % WARP]).y;
+    if (threadIdx.x == 0) a.output[blockIdx.x] = a.names ? a.names[start + index] : index;
+}

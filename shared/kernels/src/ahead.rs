@@ -6,23 +6,31 @@ use std::sync::Arc;
 use sublet_ggml::{Backend, Stored};
 
 use crate::module::{DELTA_NET, INDEXER, PRODUCTS, TOWER};
-use crate::{Matmul, RoutedExperts, Screen, formats, forms, screen};
+use crate::{LookUp, Matmul, RoutedExperts, Screen, forms};
 
-/// Starts other threads on the kernels for a model with these matrices and stacks of experts. The self-check meanwhile
-/// compiles attention's, which follow the cache.
-pub fn compile_ahead<'a>(backend: Backend, weights: impl Iterator<Item = &'a Stored>) {
+/// Starts other threads on the kernels for a model with this embedding table, these matrices and these experts. The
+/// self-check meanwhile compiles attention's, which follow the cache.
+pub fn compile_ahead<'a>(
+    backend: Backend,
+    table: &Stored,
+    matrices: impl Iterator<Item = &'a Stored>,
+    experts: impl Iterator<Item = RoutedExperts<'a>>,
+) {
     if forms::why_all_plain(backend).is_some() {
         return;
     }
     for module in [&DELTA_NET, &PRODUCTS, &INDEXER, &TOWER] {
         std::thread::spawn(|| module.code().is_ok());
     }
-    let known = weights.filter(|weights| weights.backend().is_gpu() && formats::codebook(weights.kind()).is_some());
-    let modules = known.flat_map(|weights| {
-        let product = if weights.shape()[2] == 1 { Matmul::module } else { RoutedExperts::module }(weights.kind());
-        Screen::size(weights).map(|_| formats::module(screen::SOURCE, weights.kind())).into_iter().chain([product])
-    });
-    for module in modules.map(|module| (Arc::as_ptr(&module), module)).collect::<BTreeMap<_, _>>().into_values() {
+    let mut modules =
+        Vec::from_iter(LookUp::takes(table.kind(), table.shape()[0]).then(|| LookUp::module(table.kind())));
+    for weights in matrices.filter(|weights| Matmul::takes(weights)) {
+        modules.extend(Matmul::modules(weights.kind()));
+        modules.extend(Screen::size(weights).map(|_| Screen::module(weights.kind())));
+    }
+    experts.for_each(|experts| modules.extend(experts.modules()));
+    let distinct: BTreeMap<_, _> = modules.into_iter().map(|module| (Arc::as_ptr(&module), module)).collect();
+    for module in distinct.into_values() {
         std::thread::spawn(move || module.code().is_ok());
     }
 }

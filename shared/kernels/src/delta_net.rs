@@ -2,8 +2,9 @@
 
 use sublet_ggml::{Node, Stored, Tensor, Type};
 
-use crate::arguments::{self, ChunkKeys, ChunkMix, ChunkStage, ChunkedRule, Convolution, DeltaRule, GatedNorm, State};
+use crate::arguments::{self, ChunkKeys, ChunkMix, ChunkedRule, Convolution, DeltaRule, State};
 use crate::module::{DELTA_NET, Launch, at, expect};
+use crate::{Norm, Rounded};
 
 const HEAD: usize = arguments::HEAD as usize;
 const TAPS: usize = arguments::TAPS as usize;
@@ -51,13 +52,13 @@ impl<'a> DeltaNet<'a> {
     /// Each row of `states` has, from float `offset` on, the convolution's window and then the rule's state. None if the
     /// kernels do not have these sizes.
     pub fn new(states: &'a Stored, offset: usize, [head_size, key_heads, heads, taps]: [usize; 4]) -> Option<Self> {
-        let fits = states.backend().is_gpu() && (head_size, taps) == (HEAD, TAPS);
+        let fits = states.backend().is_gpu() && (head_size, taps) == (HEAD, TAPS) && Rounded::takes(heads * HEAD);
         let aligned = offset.is_multiple_of(4) && states.shape()[0].is_multiple_of(4);
         (fits && aligned).then_some(Self { states, offset, key_heads, heads })
     }
 
     /// The normed and gated output, `[heads * head size, rows]`.
-    pub fn apply<'g>(&self, step: DeltaStep<'g>) -> Tensor<'g> {
+    pub fn apply<'g>(&self, step: DeltaStep<'g>) -> (Tensor<'g>, Rounded<'g>) {
         let DeltaStep { mixed, gate, alpha, beta, taps, alpha_bias, rate, norm, from, to, is_sigmoid, epsilon } = step;
         let (graph, key_heads, heads) = (mixed.graph(), self.key_heads, self.heads);
         let (rows, [sequences, snapshots, ..], channels) =
@@ -121,25 +122,11 @@ impl<'a> DeltaNet<'a> {
                     DELTA_NET.launch(stream, Launch::new(c"delta_solve", [chunks, key_heads, 1], threads), argument)?;
                     let launch =
                         Launch::new(c"delta_chunks", [HEAD / arguments::CHUNK_COLUMNS as usize, heads, 1], threads);
-                    DELTA_NET.launch(stream, Launch { shared_bytes: size_of::<[ChunkStage; 2]>(), ..launch }, argument)
+                    DELTA_NET.launch(stream, launch, argument)
                 });
-            graph.kernel(Type::F32, &[heads * HEAD, rows], &[gate, recalled, norm], move |node, stream| {
-                let [gate, input, weights] = [0, 1, 2].map(|index| at::<f32>(node.source(index)).cast_const());
-                let argument = GatedNorm {
-                    input,
-                    gate,
-                    weights,
-                    output: at(node),
-                    rows: (rows * heads) as i32,
-                    is_sigmoid: is_sigmoid.into(),
-                    epsilon,
-                };
-                DELTA_NET.launch(
-                    stream,
-                    Launch::new(c"gated_norm", [(rows * heads).div_ceil(8), 1, 1], 8 * 32),
-                    argument,
-                )
-            })
+            let input = recalled.schedule().view(&[heads * HEAD, rows], &[Type::F32.bytes(heads * HEAD)], 0);
+            Rounded::of_heads(Norm { input, weights: norm, epsilon }, gate, is_sigmoid)
+                .expect("`new` has checked the width")
         }
     }
 }

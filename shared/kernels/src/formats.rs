@@ -35,13 +35,15 @@ const EIGHT: [u8; 2] = [0, 0x48];
 /// The byte of a block that has its first code's high bits, in IQ2_S and IQ3_S.
 const HIGH_BITS: usize = 66;
 
-/// The kernels of `source` for one format.
-pub(crate) fn module(source: &'static str, kind: Type) -> Arc<Module> {
+/// As `formats.cu` has it.
+pub(crate) fn name(kind: Type) -> String {
+    kind.to_string().to_uppercase()
+}
+
+/// The kernels of `source` for one format, with further macros.
+pub(crate) fn module(source: &'static str, kind: Type, defines: impl IntoIterator<Item = String>) -> Arc<Module> {
     let shorter = (!has_grid(kind)).then(|| "GRID_WORDS=1".into());
-    Module::variant(
-        source,
-        shorter.into_iter().chain([format!("FORMAT={}", kind.to_string().to_uppercase())]).collect(),
-    )
+    Module::variant(source, shorter.into_iter().chain([format!("FORMAT={}", name(kind))]).chain(defines).collect())
 }
 
 pub(crate) fn has_grid(kind: Type) -> bool {
@@ -52,6 +54,11 @@ pub(crate) fn has_grid(kind: Type) -> bool {
 pub(crate) fn codebook(kind: Type) -> Option<&'static Codebook> {
     static BOOKS: LazyLock<[Codebook; FORMATS.len()]> = LazyLock::new(|| FORMATS.map(read));
     FORMATS.iter().position(|&known| known == kind).map(|index| &BOOKS[index])
+}
+
+/// That of a format which has kernels.
+pub(crate) fn known_codebook(kind: Type) -> Codebook {
+    *codebook(kind).expect("the format has a kernel")
 }
 
 /// The first weights of a block that has a scale and one code, whose high bits lie at `high`.

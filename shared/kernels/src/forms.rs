@@ -52,9 +52,9 @@ fn faulted() -> String {
 }
 
 impl Forms {
-    /// Gives one operation its kernel, unchecked.
-    pub fn only(operation: &str) -> Self {
-        Self { reasons: BTreeMap::from([(operation.into(), None)]) }
+    /// Gives some operations their kernels, unchecked.
+    pub fn only(operations: &[&str]) -> Self {
+        Self { reasons: operations.iter().map(|&operation| (operation.into(), None)).collect() }
     }
 
     /// Whether an operation runs on a kernel.

@@ -10,6 +10,7 @@ mod experts;
 mod formats;
 mod forms;
 mod indexer;
+mod look_up;
 mod matmul;
 mod module;
 mod nvrtc;
@@ -17,9 +18,11 @@ mod paged_attention;
 mod paged_plan;
 mod products;
 mod random;
+mod rounded;
 mod screen;
 mod shortlist;
 mod streams;
+mod tiled;
 mod tower;
 
 #[allow(dead_code, non_camel_case_types, non_upper_case_globals, clippy::all)]
@@ -29,15 +32,17 @@ mod arguments {
 
 pub use ahead::compile_ahead;
 pub use delta_net::{DeltaNet, DeltaStep};
-pub use experts::{ExpertRows, RoutedExperts};
+pub use experts::{ExpertRows, RoutedExperts, Router};
 pub use forms::{Form, Forms, run_trial};
 pub use indexer::{IndexShape, IndexStep, Indexer};
-pub use matmul::{Matmul, Rounded};
+pub use look_up::LookUp;
+pub use matmul::Matmul;
 pub use paged_attention::{AttentionStep, PagedAttention};
 pub use paged_plan::AttentionShape;
 pub use products::SmallMatmul;
 pub use random::Random;
+pub use rounded::{Norm, Rounded};
 pub use screen::Screen;
-pub use shortlist::rank_blocks;
+pub use shortlist::{likeliest, rank_blocks};
 pub use streams::StreamMix;
 pub use tower::{check_towers, serve_towers};

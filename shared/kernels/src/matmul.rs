@@ -1,4 +1,4 @@
-//! Quantized matrices times a few tokens, with the steps before and after them.
+//! Quantized matrices times some tokens: a few in halves, or a prompt in bytes.
 
 use std::ffi::CStr;
 use std::ptr::{null, null_mut};
@@ -6,116 +6,24 @@ use std::sync::Arc;
 
 use sublet_ggml::{Node, Stored, Tensor, Type};
 
-use crate::arguments::{
-    self, Codebook, MATMUL_BLOCKS, MATMUL_ROWS, MATMUL_STAGES, MATMUL_THREADS, MOST_OCTETS, Matrix, ROUNDING_THREADS,
-    Rounding, STRIPE,
-};
-use crate::formats::{self, BLOCK};
-use crate::module::{Card, Launch, Module, PRODUCTS, at, expect, source};
-use crate::products::{is_readable, matrix};
+use crate::arguments::{self, ByteRows, MATMUL_ROWS, MATMUL_THREADS};
+use crate::module::{Launch, Module, at, expect, source};
+use crate::products::matrix;
+use crate::tiled::{self, Tiled};
+use crate::{Rounded, formats};
 
-/// With more, ggml's products of bytes are the faster.
-const MOST_TOKENS: usize = 8 * MOST_OCTETS as usize;
 const ROWS: usize = MATMUL_ROWS as usize;
 const KERNELS: [&CStr; 3] = [c"matmul_1", c"matmul_2", c"matmul_4"];
 
 static SOURCE: &str = source!("arguments.h", "instructions.cu", "prelude.cu", "formats.cu", "matmul.cu");
 
-/// The input of a [`Matmul`]. Each way to make one gives None unless the kernels take its shape.
-#[derive(Clone, Copy)]
-pub struct Rounded<'g> {
-    /// It begins with the halves.
-    node: Tensor<'g>,
-    width: usize,
-    tokens: usize,
-}
-
-impl<'g> Rounded<'g> {
-    /// Whether a matrix of so many columns can be multiplied.
-    pub fn takes(width: usize) -> bool {
-        width.is_multiple_of(BLOCK)
-    }
-
-    /// The floats that the halves' memory would hold.
-    fn room(width: usize, tokens: usize) -> usize {
-        tokens.next_multiple_of(8) * width.next_multiple_of(STRIPE as usize) / 2
-    }
-
-    /// `complete` adds to the argument what the sources after the first are for.
-    fn make(
-        sources: &[Tensor<'g>],
-        keeps_floats: bool,
-        complete: impl Fn(&Node, Rounding) -> Rounding + 'static,
-    ) -> Option<Self> {
-        let (input, [width, tokens, ..]) = (sources[0], sources[0].shape());
-        let is_plain = |tensor: &Tensor<'_>| tensor.kind() == Type::F32 && tensor.is_contiguous();
-        if !(Self::takes(width)
-            && tokens <= MOST_TOKENS
-            && input.shape()[2..] == [1, 1]
-            && sources.iter().all(is_plain))
-        {
-            return None;
-        }
-        let room = Self::room(width, tokens);
-        let size = room + usize::from(keeps_floats) * width * tokens;
-        // SAFETY: the sizes are those of the tensors.
-        let node = unsafe {
-            input.graph().kernel(Type::F32, &[size], sources, move |node, stream| {
-                let argument = Rounding {
-                    input: at(node.source(0)),
-                    gate: null(),
-                    norm: null(),
-                    weigher: Matrix { data: null(), row_bytes: 0, type_: 0 },
-                    weighed: null(),
-                    floats: if keeps_floats { at::<f32>(node).wrapping_add(room) } else { null_mut() },
-                    halves: at(node),
-                    width: width as i32,
-                    weighed_width: 0,
-                    epsilon: 0.0,
-                };
-                let grid = [width.div_ceil(STRIPE as usize), tokens, 1];
-                let launch = Launch::new(c"round_input", grid, ROUNDING_THREADS as usize);
-                PRODUCTS.launch(stream, launch, complete(node, argument))
-            })
-        };
-        Some(Self { node, width, tokens })
-    }
-
-    /// `[width, tokens]` as it is.
-    pub fn of(input: Tensor<'g>) -> Option<Self> {
-        Self::make(&[input], false, |_, argument| argument)
-    }
-
-    /// Its weighted RMS norm, which is given in floats too.
-    pub fn normed(input: Tensor<'g>, weights: Tensor<'g>, epsilon: f32) -> Option<(Tensor<'g>, Self)> {
-        expect(weights, Type::F32, input.shape()[0]);
-        let complete = move |node: &Node, argument| Rounding { norm: at(node.source(1)), epsilon, ..argument };
-        let rounded @ Self { node, width, tokens } = Self::make(&[input, weights], true, complete)?;
-        let start = Type::F32.bytes(Self::room(width, tokens));
-        Some((node.view(&[width, tokens], &[Type::F32.bytes(width)], start), rounded))
-    }
-
-    /// `swiglu(gate, up)`. With a weigher of one row and its input, times the sigmoid of their product.
-    pub fn gated(gate: Tensor<'g>, up: Tensor<'g>, weighing: Option<(&Stored, Tensor<'g>)>) -> Option<Self> {
-        assert_eq!(gate.shape(), up.shape());
-        let Some((weigher, weighed)) = weighing else {
-            return Self::make(&[up, gate], false, |node, argument| Rounding { gate: at(node.source(1)), ..argument });
-        };
-        let weighed_width = Some(weigher.shape()[0]).filter(|_| is_readable(weigher))?;
-        assert_eq!(weighed.shape(), [weighed_width, up.shape()[1], 1, 1]);
-        let (weigher, weighed_width) = (matrix(weigher, up), weighed_width as i32);
-        Self::make(&[up, gate, weighed], false, move |node, argument| Rounding {
-            gate: at(node.source(1)),
-            weigher,
-            weighed: at(node.source(2)),
-            weighed_width,
-            ..argument
-        })
-    }
-}
-
 /// The products of up to four matrices in one format with one input, in one launch.
 pub struct Matmul<'a>(Vec<&'a Stored>);
+
+/// The sources after a node's first.
+fn addends(node: &Node, count: usize) -> [*const f32; 2] {
+    [1, 2].map(|index| if index <= count { at::<f32>(node.source(index)).cast_const() } else { null() })
+}
 
 impl<'a> Matmul<'a> {
     /// Whether the kernels can read a matrix.
@@ -132,51 +40,20 @@ impl<'a> Matmul<'a> {
         Self(matrices)
     }
 
-    pub(crate) fn module(kind: Type) -> Arc<Module> {
-        formats::module(SOURCE, kind)
+    pub(crate) fn modules(kind: Type) -> [Arc<Module>; 2] {
+        [formats::module(SOURCE, kind, []), tiled::module(kind)]
+    }
+
+    fn rows(&self) -> usize {
+        self.0.iter().map(|weights| weights.shape()[1]).sum()
     }
 
     /// Each product, `[rows, tokens]`. To that of a single matrix it can add two `addends`.
-    pub fn apply<'g>(
-        &self,
-        Rounded { node: input, width, tokens }: Rounded<'g>,
-        addends: &[Tensor<'g>],
-    ) -> Vec<Tensor<'g>> {
-        let (kind, all_rows) = (self.0[0].kind(), self.0.iter().map(|weights| weights.shape()[1]).sum::<usize>());
-        assert!(self.0.iter().all(|weights| weights.shape()[0] == width) && addends.len() <= 2);
-        addends.iter().for_each(|&addend| expect(addend, Type::F32, all_rows * tokens));
-        let argument = arguments::Matmul {
-            weights: std::array::from_fn(|index| self.0.get(index).map_or(null(), |it| matrix(it, input).data)),
-            tile_ends: [1, 2, 3, 4]
-                .map(|count| self.0.iter().take(count).map(|it| (it.shape()[1] / ROWS) as i32).sum()),
-            input: null(),
-            addends: [null(); 2],
-            output: null_mut(),
-            width: width as i32,
-            tokens: tokens as i32,
-            codebook: *formats::codebook(kind).expect("the format has a kernel"),
-        };
-        let (module, octets, added) = (Self::module(kind), tokens.div_ceil(8).next_power_of_two(), addends.len());
-        let has_grid = formats::has_grid(kind);
-        // matmul.cu's `MatmulSpace`, and the word that a format may read past it.
-        let stage = 16 * ROWS * ((kind.bytes(BLOCK) / 2 + 1) | 1);
-        let shared_bytes =
-            Type::F32.bytes(MATMUL_THREADS as usize / 32 * 8 * octets * ROWS) + MATMUL_STAGES as usize * stage + 16;
-        // SAFETY: the sizes are those of the tensors.
-        let products = unsafe {
-            input.graph().kernel(Type::F32, &[all_rows * tokens], &[&[input], addends].concat(), move |node, stream| {
-                let addends = [1, 2]
-                    .map(|index| if index <= added { at::<f32>(node.source(index)).cast_const() } else { null() });
-                let argument = arguments::Matmul { input: at(node.source(0)), addends, output: at(node), ..argument };
-                // As many blocks as run at once. The kernel's other variables and the driver's take some room too.
-                let Card { processors, shared_bytes: room, .. } = Card::get()?;
-                let each = (room / (shared_bytes + 1024 + usize::from(has_grid) * size_of::<Codebook>()))
-                    .clamp(1, MATMUL_BLOCKS as usize - octets / 4);
-                let blocks = (all_rows / ROWS).min(each * processors);
-                let launch = Launch::new(KERNELS[octets.ilog2() as usize], [blocks, 1, 1], MATMUL_THREADS as usize);
-                module.launch(stream, Launch { shared_bytes, ..launch }, argument)
-            })
-        };
+    pub fn apply<'g>(&self, input: Rounded<'g>, addends: &[Tensor<'g>]) -> Vec<Tensor<'g>> {
+        let (tokens, sources) = (input.tokens, [&[input.node], addends].concat());
+        assert!(self.0.iter().all(|weights| weights.shape()[0] == input.width) && addends.len() <= 2);
+        addends.iter().for_each(|&addend| expect(addend, Type::F32, self.rows() * tokens));
+        let products = if input.is_prompt() { self.of_many(input, &sources) } else { self.of_few(input, &sources) };
         let mut start = 0;
         let product = |weights: &&Stored| {
             let row_bytes = Type::F32.bytes(weights.shape()[1]);
@@ -184,5 +61,43 @@ impl<'a> Matmul<'a> {
             products.view(&[weights.shape()[1], tokens], &[row_bytes], start - row_bytes * tokens)
         };
         self.0.iter().map(product).collect()
+    }
+
+    fn of_few<'g>(&self, Rounded { node, width, tokens, .. }: Rounded<'g>, sources: &[Tensor<'g>]) -> Tensor<'g> {
+        let (kind, rows, added) = (self.0[0].kind(), self.rows(), sources.len() - 1);
+        let argument = arguments::Matmul {
+            weights: std::array::from_fn(|index| self.0.get(index).map_or(null(), |it| matrix(it, node).data)),
+            tile_ends: [1, 2, 3, 4]
+                .map(|count| self.0.iter().take(count).map(|it| (it.shape()[1] / ROWS) as i32).sum()),
+            input: null(),
+            addends: [null(); 2],
+            output: null_mut(),
+            width: width as i32,
+            tokens: tokens as i32,
+            codebook: formats::known_codebook(kind),
+        };
+        let ([module, _], kernel) =
+            (Self::modules(kind), KERNELS[tokens.div_ceil(8).next_power_of_two().ilog2() as usize]);
+        // SAFETY: the sizes are those of the tensors.
+        unsafe {
+            node.graph().kernel(Type::F32, &[rows * tokens], sources, move |node, stream| {
+                let (input, addends, threads) = (at(node.source(0)), addends(node, added), MATMUL_THREADS as usize);
+                let blocks = (rows / ROWS).min(module.resident_blocks(kernel, threads)?);
+                let argument = arguments::Matmul { input, addends, output: at(node), ..argument };
+                module.launch(stream, Launch::new(kernel, [blocks, 1, 1], threads), argument)
+            })
+        }
+    }
+
+    fn of_many<'g>(&self, Rounded { node, width, tokens, .. }: Rounded<'g>, sources: &[Tensor<'g>]) -> Tensor<'g> {
+        let matrices: Vec<_> = self.0.iter().map(|weights| (matrix(weights, node).data, weights.shape()[1])).collect();
+        let (tiled, added) = (Tiled::new(self.0[0].kind(), &matrices, width, tokens), sources.len() - 1);
+        // SAFETY: the sizes are those of the tensors.
+        unsafe {
+            node.graph().kernel(Type::F32, &[self.rows() * tokens], sources, move |node, stream| {
+                let (input, addends) = (ByteRows::of(node.source(0), width * tokens), addends(node, added));
+                tiled.launch(stream, arguments::Tiled { input, addends, output: at(node), ..tiled.argument })
+            })
+        }
     }
 }

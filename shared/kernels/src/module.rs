@@ -1,7 +1,7 @@
 //! The card, the code that has been compiled for it, and launches.
 
 use std::collections::HashMap;
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::ptr::null_mut;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
 
@@ -16,7 +16,7 @@ const HOPPER: usize = 90;
 
 macro_rules! source {
     ($($file:literal),+) => {
-        concat!($(include_str!(concat!("../cuda/", $file))),+)
+        concat!($(include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/cuda/", $file))),+)
     };
 }
 pub(crate) use source;
@@ -42,6 +42,8 @@ pub(crate) static TOWER: Module =
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Card {
     architecture: usize,
+    /// Whether a kernel may start before the last has ended. ggml's variable switches that off for both.
+    overlaps: bool,
     pub processors: usize,
     /// The shared memory of one multiprocessor.
     pub shared_bytes: usize,
@@ -57,9 +59,11 @@ impl Card {
                 check_cuda("describe the card", unsafe { cuda::cuDeviceGetAttribute(&raw mut value, attribute, 0) })?;
                 Ok::<_, Error>(value as usize)
             };
+            let architecture = 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
             Ok(Card {
-                architecture: 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-                    + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+                architecture,
+                overlaps: architecture >= HOPPER && std::env::var_os("GGML_CUDA_PDL").is_none_or(|value| value != "0"),
                 processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
                 shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
             })
@@ -84,6 +88,15 @@ pub(crate) struct Module {
     code: OnceLock<Result<Vec<u8>>>,
     /// The driver's handle, which lasts as long as the process.
     loaded: OnceLock<Result<usize>>,
+    kernels: Mutex<Vec<(&'static CStr, Kernel)>>,
+}
+
+#[derive(Clone, Copy)]
+struct Kernel {
+    /// The driver's handle.
+    function: usize,
+    /// The shared memory that its source names with `WORKSPACE`, or zero.
+    workspace: usize,
 }
 
 /// One launch's shape.
@@ -91,6 +104,7 @@ pub(crate) struct Launch {
     pub kernel: &'static CStr,
     pub grid: [usize; 3],
     pub block: [usize; 3],
+    /// For a kernel whose source does not name it.
     pub shared_bytes: usize,
 }
 
@@ -100,9 +114,27 @@ impl Launch {
     }
 }
 
+impl Kernel {
+    /// Lets launches have so much shared memory.
+    fn allow(self, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        let limit = cuda::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function is loaded.
+        check_cuda("size a launch", unsafe { cuda::cuFuncSetAttribute(self.function as _, limit, bytes as i32) })
+    }
+}
+
 impl Module {
     const fn new(source: &'static str) -> Self {
-        Self { source, defines: Vec::new(), code: OnceLock::new(), loaded: OnceLock::new() }
+        Self {
+            source,
+            defines: Vec::new(),
+            code: OnceLock::new(),
+            loaded: OnceLock::new(),
+            kernels: Mutex::new(Vec::new()),
+        }
     }
 
     /// The process's one module of `source` with these macros, such as `GROUP=8`.
@@ -134,19 +166,47 @@ impl Module {
         self.loaded.get_or_init(load).clone().map(|module| module as cuda::CUmodule)
     }
 
+    fn kernel(&self, name: &'static CStr) -> Result<Kernel> {
+        const STEP: &str = "load a kernel";
+        let mut kernels = self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(&(_, kernel)) = kernels.iter().find(|(known, _)| *known == name) {
+            return Ok(kernel);
+        }
+        let variable = CString::new([name.to_bytes(), b"_workspace"].concat()).expect("neither part has a zero");
+        let (module, mut function, mut address, mut bytes) = (self.loaded()?, null_mut(), 0, 0_u32);
+        bind()?;
+        // SAFETY: the module is loaded, and its variable is such an integer.
+        unsafe {
+            check_cuda(STEP, cuda::cuModuleGetFunction(&raw mut function, module, name.as_ptr()))?;
+            if cuda::cuModuleGetGlobal_v2(&raw mut address, null_mut(), module, variable.as_ptr()).result().is_ok() {
+                check_cuda(STEP, cuda::cuMemcpyDtoH_v2((&raw mut bytes).cast(), address, size_of_val(&bytes)))?;
+            }
+        }
+        let kernel = Kernel { function: function as usize, workspace: bytes as usize };
+        kernel.allow(kernel.workspace)?;
+        kernels.push((name, kernel));
+        Ok(kernel)
+    }
+
+    /// How many blocks of a kernel the whole card runs at once.
+    pub fn resident_blocks(&self, name: &'static CStr, threads: usize) -> Result<usize> {
+        let (Kernel { function, workspace }, mut each) = (self.kernel(name)?, 0);
+        // SAFETY: the function is loaded.
+        check_cuda("size a launch", unsafe {
+            cuda::cuOccupancyMaxActiveBlocksPerMultiprocessor(&raw mut each, function as _, threads as i32, workspace)
+        })?;
+        Ok(each.max(1) as usize * Card::get()?.processors)
+    }
+
     /// # Safety
     /// The kernel takes one `T`, and the memory that `argument` names holds what the kernel touches at this shape.
     pub unsafe fn launch<T>(&self, stream: Stream, launch: Launch, mut argument: T) -> Result<()> {
         const STEP: &str = "launch a kernel";
-        let (module, mut function) = (self.loaded()?, null_mut());
+        let kernel = self.kernel(launch.kernel)?;
+        kernel.allow(launch.shared_bytes)?;
         let ([x, y, z], [width, height, depth]) = (launch.grid.map(|n| n as u32), launch.block.map(|n| n as u32));
         // SAFETY: the module is loaded, an attribute is plain data, and the driver copies the argument during the call.
         unsafe {
-            check_cuda(STEP, cuda::cuModuleGetFunction(&raw mut function, module, launch.kernel.as_ptr()))?;
-            if launch.shared_bytes > 0 {
-                let limit = cuda::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-                check_cuda(STEP, cuda::cuFuncSetAttribute(function, limit, launch.shared_bytes as i32))?;
-            }
             let mut overlap = cuda::CUlaunchAttribute {
                 id: cuda::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                 pad: [0; 4],
@@ -160,13 +220,16 @@ impl Module {
                 blockDimX: width,
                 blockDimY: height,
                 blockDimZ: depth,
-                sharedMemBytes: launch.shared_bytes as u32,
+                sharedMemBytes: launch.shared_bytes.max(kernel.workspace) as u32,
                 hStream: stream.0,
                 attrs: &raw mut overlap,
-                numAttrs: u32::from(Card::get()?.architecture >= HOPPER),
+                numAttrs: Card::get()?.overlaps.into(),
             };
             let mut arguments = [(&raw mut argument).cast()];
-            check_cuda(STEP, cuda::cuLaunchKernelEx(&raw const config, function, arguments.as_mut_ptr(), null_mut()))
+            check_cuda(
+                STEP,
+                cuda::cuLaunchKernelEx(&raw const config, kernel.function as _, arguments.as_mut_ptr(), null_mut()),
+            )
         }
     }
 }

@@ -1,11 +1,12 @@
 //! An output matrix in two bits a weight, which narrows a draft's token down to a few candidates.
 
 use std::ptr::{null, null_mut};
+use std::sync::Arc;
 
 use sublet_ggml::{Computer, Graph, Result, Runs, Store, Stored, Tensor, Type};
 
 use crate::arguments::{self, MOST_SCREEN_SLOTS, MOST_SCREEN_WIDTH, SCREEN_CLASSES, SCREEN_ROWS, SCREEN_WARPS};
-use crate::module::{Launch, at, expect, source};
+use crate::module::{Launch, Module, at, expect, source};
 use crate::products::matrix;
 use crate::{Matmul, formats};
 
@@ -17,7 +18,7 @@ const FORMATS: [Type; 4] = [Type::Q4_K, Type::Q5_K, Type::Q6_K, Type::Q8_0];
 /// The slots of a tile, and the weights of a word.
 const SIXTEEN: usize = 16;
 
-pub(crate) static SOURCE: &str = source!("arguments.h", "instructions.cu", "prelude.cu", "formats.cu", "screen.cu");
+static SOURCE: &str = source!("arguments.h", "instructions.cu", "prelude.cu", "formats.cu", "screen.cu");
 
 /// A matrix with its screen.
 pub struct Screen {
@@ -52,6 +53,10 @@ impl Screen {
         Ok(Self { weights: weights.clone(), words })
     }
 
+    pub(crate) fn module(kind: Type) -> Arc<Module> {
+        formats::module(SOURCE, kind, [])
+    }
+
     /// `any` is a node of the graph that is to keep the tensors alive.
     fn argument(&self, any: Tensor<'_>) -> arguments::Screen {
         let ([width, vocabulary, ..], slots) = (self.weights.shape(), slots(&self.weights));
@@ -66,14 +71,14 @@ impl Screen {
             vocabulary: vocabulary as i32,
             slots: slots as i32,
             rows: 0,
-            codebook: *formats::codebook(self.weights.kind()).expect("the format has a kernel"),
+            codebook: formats::known_codebook(self.weights.kind()),
         }
     }
 
     /// A node that writes the screen from the matrix. Its own value means nothing.
     pub fn filling<'g>(&self, graph: &'g Graph) -> Tensor<'g> {
         let words = graph.stored(&self.words);
-        let (argument, module) = (self.argument(words), formats::module(SOURCE, self.weights.kind()));
+        let (argument, module) = (self.argument(words), Self::module(self.weights.kind()));
         let blocks = CLASSES * slots(&self.weights) / WARPS;
         // SAFETY: the sizes are those of the tensors.
         unsafe {
@@ -94,7 +99,7 @@ impl Screen {
     /// For an input of `[width, rows]`, `[candidates, rows, 2]`: some tokens' logits, and then those tokens. The likeliest
     /// of the vocabulary is nearly always among them.
     pub fn candidates<'g>(&self, input: Tensor<'g>) -> Tensor<'g> {
-        let (argument, module) = (self.argument(input), formats::module(SOURCE, self.weights.kind()));
+        let (argument, module) = (self.argument(input), Self::module(self.weights.kind()));
         let rows = input.shape()[1];
         expect(input, Type::F32, self.weights.shape()[0] * rows);
         // SAFETY: the sizes are those of the tensors.

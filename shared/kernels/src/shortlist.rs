@@ -1,8 +1,10 @@
-//! Finds the blocks of the vocabulary that hold the best logits.
+//! Finds the best logit, or the blocks of the vocabulary that hold the best.
+
+use std::ptr::null;
 
 use sublet_ggml::{Tensor, Type};
 
-use crate::arguments::{BlockMaxima, Ranking};
+use crate::arguments::{BlockMaxima, LIKELIEST_THREADS, Likeliest, Ranking};
 use crate::module::{Launch, PRODUCTS, at, expect};
 
 const THREADS: usize = 256;
@@ -35,5 +37,20 @@ pub fn rank_blocks(logits: Tensor<'_>, values: usize) -> (Tensor<'_>, Tensor<'_>
             PRODUCTS.launch(stream, Launch::new(c"ranking", [blocks.div_ceil(WARPS), rows, 1], THREADS), argument)
         });
         (order, maxima)
+    }
+}
+
+/// For `logits` of `[count, rows]`: the index of each row's best, or what `names` has there.
+pub fn likeliest<'g>(logits: Tensor<'g>, names: Option<Tensor<'g>>) -> Tensor<'g> {
+    let ([count, rows, ..], has_names) = (logits.shape(), names.is_some());
+    let sources: Vec<_> = [logits].into_iter().chain(names).collect();
+    sources.iter().for_each(|&source| expect(source, Type::F32, count * rows));
+    // SAFETY: the sizes are those of the tensors.
+    unsafe {
+        logits.graph().kernel(Type::I32, &[rows], &sources, move |node, stream| {
+            let names = if has_names { at::<f32>(node.source(1)).cast_const() } else { null() };
+            let argument = Likeliest { logits: at(node.source(0)), names, output: at(node), count: count as i32 };
+            PRODUCTS.launch(stream, Launch::new(c"likeliest", [rows, 1, 1], LIKELIEST_THREADS as usize), argument)
+        })
     }
 }

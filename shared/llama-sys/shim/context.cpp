@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "error.hpp"
+#include "inputs.hpp"
 #include "llama-context.h"
 #include "llama-ext.h"
 #include "llama-model.h"
@@ -40,11 +41,12 @@ const float * sublet_context_hidden(llama_context * context) {
 
 bool sublet_context_run(llama_context * context, llama_batch_ext * batch) {
     const bool ran = sublet::guard(false, [&] {
+        const sublet::QueuedInputs queued(ggml_backend_sched_get_backend(context->get_sched(), 0));
         const int32_t status = llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch);
         if (status == 1) throw std::runtime_error("the cache has no room for the batch");
         return status == 0;
     });
-    llama_synchronize(context);
+    if (!ran) llama_synchronize(context);
     // A scheduler that failed to allocate believes that it has the buffers. Setting this makes llama.cpp take a new one.
     if (!ran) llama_set_embeddings_layer_inp(context, 0, false);
     return ran;

@@ -32,7 +32,7 @@ void sublet_context_want_hidden(struct llama_context * context, bool wanted, boo
 // Those of the last pass, row after row.
 const float * sublet_context_hidden(struct llama_context * context);
 
-// Runs a batch. The device is idle when it returns, whether it has succeeded or not.
+// Starts a batch, and `llama_synchronize` waits for it. After a failure the device is idle.
 bool sublet_context_run(struct llama_context * context, struct llama_batch_ext * batch);
 
 // What a context and its model take on `device`, or would take if the model was loaded with `no_alloc`.

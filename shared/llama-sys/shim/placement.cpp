@@ -16,6 +16,7 @@
 
 #include "ggml-backend-impl.h"
 #include "ggml-cpp.h"
+#include "inputs.hpp"
 
 namespace {
 
@@ -118,6 +119,10 @@ void window_clear(ggml_backend_buffer_t buffer, uint8_t value) {
     buffer->iface.clear(buffer, value);
 }
 
+void scratch_set(ggml_backend_buffer_t buffer, ggml_tensor * tensor, const void * data, size_t offset, size_t size) {
+    if (!sublet::queue_input(tensor, data, offset, size)) window_of(buffer).stock.set_tensor(buffer, tensor, data, offset, size);
+}
+
 void movable_set(ggml_backend_buffer_t buffer, ggml_tensor * tensor, const void * data, size_t offset, size_t size) {
     const Window window = window_of(buffer);
     if (window.placement->base) return window.stock.set_tensor(buffer, tensor, data, offset, size);
@@ -161,6 +166,8 @@ ggml_backend_buffer_t open_window(sublet_placement & placement, size_t size, voi
         buffer->iface.get_tensor = movable_get;
         buffer->iface.set_tensor_2d = nullptr;
         buffer->iface.get_tensor_2d = nullptr;
+    } else if (!host_copy && !ggml_backend_buft_is_host(placement.type)) {
+        buffer->iface.set_tensor = scratch_set;
     }
     return buffer;
 }

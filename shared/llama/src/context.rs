@@ -79,7 +79,10 @@ impl RawContext {
 impl Drop for RawContext {
     fn drop(&mut self) {
         // SAFETY: every user holds a reference, so none is left.
-        unsafe { sys::llama_free(self.as_ptr()) }
+        unsafe {
+            sys::llama_synchronize(self.as_ptr());
+            sys::llama_free(self.as_ptr());
+        }
     }
 }
 

@@ -56,8 +56,8 @@ impl Batch {
 /// What a pass is for.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Wanted {
-    /// At least this many of each output's best logits.
-    pub shortlist: u32,
+    /// If it gives nothing, it may still run when the call returns, until [`Context::settle`].
+    pub lingers: bool,
     /// The hidden states that an MTP head reads.
     pub hidden: bool,
     /// Every row's final state, in place of logits.
@@ -68,13 +68,12 @@ pub struct Wanted {
     pub repeats: bool,
 }
 
-/// What a pass gave, in host memory. The device is idle.
+/// What a pass gave, in host memory. The device is idle, unless the pass [lingers](Wanted::lingers).
 #[derive(Default)]
 pub struct Outputs<'a> {
     logits: &'a [f32],
     states: &'a [f32],
     vocabulary: usize,
-    shortlist: usize,
 }
 
 const STEP: &str = "cannot run the model";
@@ -150,6 +149,12 @@ impl Context {
         if guessing.is_empty() { Ok(Outputs::default()) } else { self.process(&guessing, wanted, true) }
     }
 
+    /// Waits until the device is idle.
+    pub fn settle(&mut self) {
+        // SAFETY: the context is alive.
+        unsafe { sys::llama_synchronize(self.raw.as_ptr()) }
+    }
+
     /// llama.cpp reserves scratch anew whenever the scales change.
     fn adapt(&mut self, scales: &[f32]) {
         let pairs = self.model.adapters.iter().zip(scales).map(|(lora, &scale)| (lora.as_ptr(), scale));
@@ -185,6 +190,10 @@ impl Context {
         if !ran {
             return Err(Error::shim(STEP));
         }
+        if wanted.lingers && outputs == 0 && !wanted.hidden {
+            return Ok(Outputs::default());
+        }
+        self.settle();
         let (vocabulary, width) = (self.model.vocabulary_size(), self.model.output_width());
         let copied = |first: *const f32, length: usize| match length {
             0 => Ok(&[][..]),
@@ -204,7 +213,7 @@ impl Context {
                 (logits, copied(sys::sublet_context_hidden(context), hidden_rows * width)?)
             }
         };
-        Ok(Outputs { logits, states, vocabulary, shortlist: wanted.shortlist as usize })
+        Ok(Outputs { logits, states, vocabulary })
     }
 }
 
@@ -219,9 +228,9 @@ impl Outputs<'_> {
         self.logits.chunks_exact(self.vocabulary.max(1)).nth(output)
     }
 
-    /// Fills `best` with the best logits of one output, unsorted, and returns a bound on all others.
-    pub fn shortlist(&self, output: usize, best: &mut Vec<(Token, f32)>) -> f32 {
-        shortlist(self.row(output).expect("the pass has this output"), self.shortlist, best)
+    /// Fills `best` with the `count` best logits of one output or more, unsorted, and returns a bound on all others.
+    pub fn shortlist(&self, output: usize, count: usize, best: &mut Vec<(Token, f32)>) -> f32 {
+        shortlist(self.row(output).expect("the pass has this output"), count, best)
     }
 
     /// The likeliest token of one output.

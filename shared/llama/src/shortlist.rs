@@ -3,19 +3,23 @@
 use sublet_domain::Token;
 
 const MOST_BLOCKS: usize = 1024;
-const LANES: usize = 16;
+const LANES: usize = 8;
 
 /// The greatest logit. A NaN counts as infinite, so that its block is kept and the sampler gets to report it.
 fn maximum(logits: &[f32]) -> f32 {
-    let greater = |most: f32, logit: f32| if logit > most || logit.is_nan() { logit } else { most };
-    // Separate lanes let the compiler use vector instructions.
-    let mut lanes = [f32::NEG_INFINITY; LANES];
+    // Separate lanes, and no branch, let the compiler use vector instructions. A NaN shows in the sum.
+    let (mut most, mut sums) = ([f32::NEG_INFINITY; LANES], [0.0; LANES]);
     let (groups, rest) = logits.as_chunks::<LANES>();
     for group in groups {
-        lanes = std::array::from_fn(|lane| greater(lanes[lane], group[lane]));
+        for lane in 0..LANES {
+            most[lane] = if group[lane] > most[lane] { group[lane] } else { most[lane] };
+            sums[lane] += group[lane];
+        }
     }
-    let most = lanes.iter().chain(rest).copied().fold(f32::NEG_INFINITY, greater);
-    if most.is_nan() { f32::INFINITY } else { most }
+    if sums.iter().chain(rest).sum::<f32>().is_nan() {
+        return f32::INFINITY;
+    }
+    most.iter().chain(rest).fold(f32::NEG_INFINITY, |most, &logit| if logit > most { logit } else { most })
 }
 
 /// Fills `best` with at least the `count` best logits, unsorted, and returns a bound on all others.

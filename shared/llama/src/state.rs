@@ -79,7 +79,9 @@ impl Context {
 
     /// Makes later snapshots hold up the caller less, on a GPU, at the price of some pinned host memory.
     pub fn stage_snapshots(&mut self) {
-        self.stager = Stager::new(self.model.backend());
+        let has_windows = self.model.is_irreversible() && !self.model.is_recurrent();
+        self.stager =
+            Stager::new(self.model.backend(), if has_windows { Stager::FOR_WINDOWS } else { Stager::FOR_STATES });
     }
 
     /// Puts a snapshot of any sequence of this context into `sequence`. After a failure that must be cleared.

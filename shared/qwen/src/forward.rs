@@ -49,10 +49,7 @@ fn layer<'g>(ops: &Ops<'g>, layer: &Layer, residual: Tensor<'g>) -> Tensor<'g> {
     let (x, skip) = ops.enter(&layer.feed_forward_entry, residual);
     match &layer.feed_forward {
         FeedForward::Dense(weights) => ops.add_swiglu(weights, x, None, skip),
-        FeedForward::Mixture { router, routed, shared } => {
-            let routed = ops.routed_experts(routed, ops.linear(router, x), x);
-            ops.add_swiglu(&shared.expert, x, Some((&shared.weigher, routed)), skip)
-        }
+        FeedForward::Mixture(weights) => ops.add_mixture(weights, x, skip),
     }
 }
 

@@ -107,7 +107,9 @@ impl Model {
             parameters: tensors.clone().map(|source| source.shape.iter().product::<usize>() as u64).sum(),
             size: Bytes::of(tensors.map(Source::bytes).sum()),
         };
-        sublet_kernels::compile_ahead(backend, model.matrices().into_iter().map(|matrix| &matrix.weights));
+        let matrices = model.matrices().into_iter().map(|matrix| &matrix.weights);
+        let experts = model.layers(true).filter_map(|layer| layer.mixture()?.kernel(sizes.experts_used));
+        sublet_kernels::compile_ahead(backend, &model.trunk.embedding.weights, matrices, experts);
         Ok(Self { on_device: loader.finish(loading)?, ..model })
     }
 

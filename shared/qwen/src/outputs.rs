@@ -3,14 +3,15 @@
 use sublet_domain::Token;
 use sublet_ggml::{Backend, Computer, Error, Handle, HostBuffer, Program, Read, Result};
 
-use crate::programs::{LogitPorts, Ports};
+use crate::graphs::{LogitPorts, Ports};
 
 /// Host memory for the outputs of one pass after another.
 pub(crate) struct Buffers {
     order: HostBuffer,
     kept: HostBuffer,
     masses: HostBuffer,
-    /// The final states, a draft's candidates, or one row of logits.
+    drafted: HostBuffer,
+    /// The final states, or one row of logits.
     floats: HostBuffer,
 }
 
@@ -20,14 +21,14 @@ pub struct Outputs<'a> {
     program: &'a Program,
     buffers: &'a mut Buffers,
     logits: Option<LogitPorts>,
-    candidates: Option<Handle>,
+    drafted: Option<Handle>,
     has_states: bool,
 }
 
 impl Buffers {
     pub fn new(backend: Backend) -> Self {
-        let [order, kept, masses, floats] = [(); 4].map(|()| HostBuffer::new(backend));
-        Self { order, kept, masses, floats }
+        let [order, kept, masses, drafted, floats] = [(); 5].map(|()| HostBuffer::new(backend));
+        Self { order, kept, masses, drafted, floats }
     }
 
     /// Runs a program whose inputs have been written.
@@ -42,8 +43,9 @@ impl Buffers {
         let wanted = [
             (logits.map(|ports| ports.order), &mut self.order),
             (logits.map(|ports| ports.kept), &mut self.kept),
-            (logits.and_then(|ports| ports.masses), &mut self.masses),
-            (ports.states.or(ports.candidates), &mut self.floats),
+            (logits.map(|ports| ports.masses), &mut self.masses),
+            (ports.drafted, &mut self.drafted),
+            (ports.states, &mut self.floats),
         ];
         let reads = wanted.into_iter().filter_map(|(from, into)| Some(Read { from: from?, bytes: None, into }));
         computer.run(program, threads, &mut reads.collect::<Vec<_>>())?;
@@ -52,7 +54,7 @@ impl Buffers {
             program,
             buffers: self,
             logits,
-            candidates: ports.candidates,
+            drafted: ports.drafted,
             has_states: ports.states.is_some(),
         })
     }
@@ -99,24 +101,18 @@ impl Outputs<'_> {
 
     /// The logarithm of the sum of one output's exponentials.
     pub fn log_total(&self, output: usize) -> Option<f64> {
-        let blocks = self.program.node(self.logits?.masses?).shape()[1];
+        let blocks = self.program.node(self.logits?.masses).shape()[1];
         let masses = &self.buffers.masses.values::<[f32; 2]>()[output * blocks..][..blocks];
         let top = masses.iter().map(|&[maximum, _]| maximum).fold(f32::MIN, f32::max);
         let total: f64 = masses.iter().map(|&[maximum, sum]| f64::from((maximum - top).exp() * sum)).sum();
         Some(f64::from(top) + total.ln())
     }
 
-    /// The likeliest token of one output.
-    pub fn best(&self, output: usize) -> Token {
-        if let Some([count, rows, ..]) = self.candidates.map(|port| self.program.node(port).shape()) {
-            let [logits, tokens] =
-                [output, rows + output].map(|row| &self.buffers.floats.values::<f32>()[row * count..][..count]);
-            return Token(
-                logits.iter().zip(tokens).max_by(|a, b| a.0.total_cmp(b.0)).map_or(0, |(_, &token)| token as i32),
-            );
-        }
-        let logits = self.blocks(output).take(2).flat_map(|(tokens, logits)| tokens.zip(logits));
-        Token(logits.max_by(|a, b| a.1.total_cmp(b.1)).map_or(0, |(token, _)| token as i32))
+    /// What the head has guessed for each conversation, if it has run.
+    pub fn drafts(&self) -> Vec<Vec<Token>> {
+        let Some(port) = self.drafted else { return Vec::new() };
+        let each = self.buffers.drafted.values::<i32>().chunks_exact(self.program.node(port).shape()[0]);
+        each.map(|tokens| tokens[1..].iter().copied().map(Token).collect()).collect()
     }
 
     /// All logits of one output, copied from the device. They lie in scratch, so no other tenant may have run since.

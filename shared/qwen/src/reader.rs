@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use regress::Regex;
 use sublet_ggml::{Error, Gguf, Loader, ModelSettings, NGRAM_TABLE, Place, Source, Stored, Type, Use};
+use sublet_kernels::LookUp;
 
 use crate::adapters::{AdapterFile, Pair};
 use crate::ngrams::NgramTable;
@@ -196,11 +197,12 @@ impl<'a> Reader<'a> {
         Ok(linears.try_into().unwrap_or_else(|_| unreachable!("one was asked for each part")))
     }
 
-    /// The embedding table, which is looked up on the host. Its adapters' `a` has a row for each token.
+    /// The embedding table, which stays on the host. Its adapters' `a` has a row for each token.
     pub fn table(&mut self, name: &str, [width, tokens]: [usize; 2]) -> Read<Linear> {
         let source = self.source(name, &[width, tokens])?;
         let pairs = self.checked_pairs(name, |rank| [padded(&[rank, tokens]), padded(&[rank, width])])?;
-        Ok(self.add(&source, pairs, Place::Host, Use::Other))
+        let usage = if LookUp::takes(source.kind, width) { Use::Pinned } else { Use::Other };
+        Ok(self.add(&source, pairs, Place::Host, usage))
     }
 
     /// The embedding table once more, as the output matrix.

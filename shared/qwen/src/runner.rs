@@ -10,11 +10,13 @@ use sublet_vram::Arena;
 use crate::Model;
 use crate::cache::{Backing, Cache, row_of};
 use crate::embedding::embed;
+use crate::graphs::Ports;
 use crate::ngrams::Content;
+use crate::ops::embedding;
 use crate::outputs::{Buffers, Outputs};
-use crate::programs::{Ports, Settings};
 use crate::sequence::Sequence;
-use crate::shape::{Output, Shape};
+use crate::settings::Settings;
+use crate::shape::{Output, Passes, Shape};
 use crate::sizes::PAGE;
 use crate::trail::Mark;
 
@@ -75,7 +77,7 @@ struct Slot {
 /// A model with its cache. One thread owns it.
 pub struct Runner {
     /// The most recently used comes last.
-    programs: Vec<(Shape, Program, Ports)>,
+    programs: Vec<(Passes, Program, Ports)>,
     computer: Computer,
     buffers: Buffers,
     scratch: Scratch,
@@ -95,12 +97,21 @@ fn refusal(cause: &str) -> Error {
     Error::new("cannot run the model", cause)
 }
 
-/// A sequence, as far as the caller has named it.
-struct Named<'a> {
-    start: usize,
-    pages: &'a [u32],
-    from: usize,
-    to: usize,
+/// The passes of the next graph, with their sequences.
+#[derive(Default)]
+struct Plan<'a> {
+    drafts: Vec<Shape>,
+    model: Option<Shape>,
+    sequences: Vec<Vec<Sequence<'a>>>,
+    /// Those of the n-gram table that the model's pass reads.
+    ngram_rows: Vec<usize>,
+}
+
+impl Draft<'_> {
+    /// Stands for the token so many after its last, which only the device will know.
+    fn row(&self, step: usize) -> Row<'static> {
+        Row::Token(self.token, self.position + TokenCount::of(step))
+    }
 }
 
 impl Runner {
@@ -119,7 +130,7 @@ impl Runner {
             screen,
             buffers: Buffers::new(backend),
             scratch: Scratch::within(backend, pool_start, arena),
-            stager: Stager::new(backend),
+            stager: Stager::new(backend, Stager::FOR_STATES),
             stash: stash
                 .map(|pool| Stash::new(pool.clone(), Bytes::of(lent_frames * pool.strides()[1])))
                 .transpose()?,
@@ -148,26 +159,9 @@ impl Runner {
     /// Runs one pass. Only with [`Output::Every`] may it have several parts, which are then equally long. After a failure
     /// the parts' slots hold no state.
     pub fn run(&mut self, parts: &[Part<'_>], wanted: Wanted<'_>) -> Result<Outputs<'_>> {
-        let tokens = parts.first().map_or(0, |part| part.rows.len());
-        let (most_parts, most_tokens) = match wanted.output {
-            Output::Every => (self.settings.slots, self.settings.rows_per_slot()),
-            _ => (1, self.settings.max_rows),
-        };
-        let is_like_first = |part: &Part<'_>| part.rows.len() == tokens && part.slot < self.slots.len();
-        if !(1..=most_tokens).contains(&tokens) || parts.len() > most_parts || !parts.iter().all(is_like_first) {
-            return Err(refusal("the pass does not fit the runner"));
-        }
-        let mut sequences = Vec::with_capacity(parts.len());
-        for &Part { slot, start, pages, .. } in parts {
-            let from = self.current_row(slot);
-            if start == 0 {
-                self.cache.state_row(from).into_iter().for_each(|span| span.tensor.zero(span.bytes));
-            }
-            sequences.push(Named { start, pages, from, to: self.first_row(slot) });
-            self.slots[slot] = Slot { snapshots: if wanted.output == Output::Every { tokens } else { 1 }, back: 0 };
-        }
-        let rows: Vec<_> = parts.iter().flat_map(|part| part.rows).copied().collect();
-        self.pass(false, &sequences, &rows, parts[0].next, wanted)
+        let mut plan = Plan::default();
+        self.plan_model(&mut plan, parts, wanted)?;
+        self.execute(plan, &parts.iter().flat_map(|part| part.rows).copied().collect::<Vec<_>>())
     }
 
     /// After a pass with [`Output::Every`]: only the slot's first `rows` count.
@@ -180,41 +174,86 @@ impl Runner {
     /// The MTP head's `depth` guesses for each conversation. The cells that it writes are written anew when the model
     /// reads those tokens.
     pub fn draft(&mut self, drafts: &[Draft<'_>], depth: usize) -> Result<Vec<Vec<Token>>> {
-        if self.cache.hidden.is_none() || drafts.len() > self.slots.len() {
-            return Err(refusal("the runner has no head for so many drafts"));
+        if depth == 0 || drafts.is_empty() {
+            return Ok(vec![Vec::new(); drafts.len()]);
         }
-        let mut guesses = vec![Vec::with_capacity(depth); drafts.len()];
-        for step in (0..depth).filter(|_| !drafts.is_empty()) {
-            let sequences = drafts.iter().map(|&Draft { slot, start, pages, .. }| {
-                let guessed = self.first_row(self.slots.len()) + slot;
-                Named {
-                    start: start + step,
-                    pages,
-                    from: if step == 0 { self.current_row(slot) } else { guessed },
-                    to: guessed,
-                }
-            });
-            let sequences: Vec<_> = sequences.collect();
-            let row = |(draft, guesses): (&Draft<'_>, &Vec<Token>)| {
-                Row::Token(guesses.last().copied().unwrap_or(draft.token), draft.position + TokenCount::of(step))
-            };
-            let rows: Vec<_> = drafts.iter().zip(&guesses).map(row).collect();
-            let outputs =
-                self.pass(true, &sequences, &rows, &[], Wanted { output: Output::Every, shortlist: 1, scales: &[] })?;
-            guesses.iter_mut().enumerate().for_each(|(index, guesses)| guesses.push(outputs.best(index)));
-        }
-        Ok(guesses)
+        let plan = self.plan_drafts(drafts, depth)?;
+        Ok(self.execute(plan, &drafts.iter().map(|draft| draft.row(0)).collect::<Vec<_>>())?.drafts())
     }
 
-    fn pass(
-        &mut self,
-        is_draft: bool,
-        named: &[Named<'_>],
+    /// Whether [`Self::round`] can run. Only the host reads an n-gram table, or an adapter of the embeddings.
+    pub fn joins_rounds(&self) -> bool {
+        self.model.ngrams.is_none() && self.model.trunk.embedding.adapters.is_empty()
+    }
+
+    /// [`Self::draft`], and then [`Self::run`] over each conversation's last token and its draft, as one graph.
+    pub fn round(&mut self, drafts: &[Draft<'_>], depth: usize, wanted: Wanted<'_>) -> Result<Outputs<'_>> {
+        assert!(self.joins_rounds() && wanted.output == Output::Every);
+        let mut plan = self.plan_drafts(drafts, depth)?;
+        let rows: Vec<_> = drafts.iter().flat_map(|draft| (0..=depth).map(|step| draft.row(step))).collect();
+        let parts = drafts.iter().zip(rows.chunks(depth + 1));
+        let parts = parts.map(|(&Draft { slot, start, pages, .. }, rows)| Part { slot, start, rows, pages, next: &[] });
+        self.plan_model(&mut plan, &parts.collect::<Vec<_>>(), wanted)?;
+        self.execute(plan, &rows.iter().copied().step_by(depth + 1).collect::<Vec<_>>())
+    }
+
+    fn plan_drafts<'a>(&self, drafts: &[Draft<'a>], depth: usize) -> Result<Plan<'a>> {
+        let (mut plan, slots) = (Plan::default(), self.slots.len());
+        let fits = (1..=slots).contains(&drafts.len()) && drafts.iter().all(|draft| draft.slot < slots);
+        if self.cache.hidden.is_none() || depth == 0 || !fits {
+            return Err(refusal("the runner has no head for so many drafts"));
+        }
+        for step in 0..depth {
+            let sequence = |draft @ &Draft { slot, start, pages, .. }: &Draft<'a>| {
+                let guessed = self.first_row(slots) + slot;
+                let from = if step == 0 { self.current_row(slot) } else { guessed };
+                self.sequence(start + step, pages, [from, guessed], &[draft.row(step)], 1)
+            };
+            let sequences = drafts.iter().map(sequence).collect::<Result<Vec<_>>>()?;
+            if step == 0 {
+                self.ask_for_ngrams(&sequences, &[]);
+            }
+            plan.drafts.push(self.shape(&sequences, Wanted { output: Output::Every, shortlist: 1, scales: &[] }));
+            plan.sequences.push(sequences);
+        }
+        Ok(plan)
+    }
+
+    fn plan_model<'a>(&mut self, plan: &mut Plan<'a>, parts: &[Part<'a>], wanted: Wanted<'_>) -> Result<()> {
+        let tokens = parts.first().map_or(0, |part| part.rows.len());
+        let (most_parts, most_tokens, snapshots) = match wanted.output {
+            Output::Every => (self.settings.slots, self.settings.rows_per_slot(), tokens),
+            _ => (1, self.settings.max_rows, 1),
+        };
+        let is_like_first = |part: &Part<'_>| part.rows.len() == tokens && part.slot < self.slots.len();
+        if !(1..=most_tokens).contains(&tokens) || parts.len() > most_parts || !parts.iter().all(is_like_first) {
+            return Err(refusal("the pass does not fit the runner"));
+        }
+        let mut sequences = Vec::with_capacity(parts.len());
+        for &Part { slot, start, pages, rows, .. } in parts {
+            let from = self.current_row(slot);
+            if start == 0 {
+                self.cache.state_row(from).into_iter().for_each(|span| span.tensor.zero(span.bytes));
+            }
+            self.slots[slot] = Slot { snapshots, back: 0 };
+            sequences.push(self.sequence(start, pages, [from, self.first_row(slot)], rows, snapshots)?);
+        }
+        plan.ngram_rows = self.ask_for_ngrams(&sequences, parts[0].next);
+        plan.model = Some(self.shape(&sequences, wanted));
+        plan.sequences.push(sequences);
+        Ok(())
+    }
+
+    /// It goes from one row of states to others, whose trails it writes.
+    fn sequence<'a>(
+        &self,
+        start: usize,
+        pages: &'a [u32],
+        [from, to]: [usize; 2],
         rows: &[Row<'_>],
-        next: &[Token],
-        wanted: Wanted<'_>,
-    ) -> Result<Outputs<'_>> {
-        let (sizes, tokens) = (&self.model.sizes, rows.len() / named.len());
+        snapshots: usize,
+    ) -> Result<Sequence<'a>> {
+        let (sizes, most) = (&self.model.sizes, self.cache.pages);
         let is_readable = |row: &Row<'_>| match *row {
             Row::Token(token, _) => (0..sizes.vocabulary as i32).contains(&token.0),
             Row::Embedding(values, _) => values.len() == sizes.width,
@@ -222,49 +261,62 @@ impl Runner {
         if !rows.iter().all(is_readable) {
             return Err(refusal("a token is unknown, or a row is not as wide as the model"));
         }
-        let sequences = named.iter().zip(rows.chunks(tokens)).map(|(named, rows)| self.sequence(named, rows));
-        let sequences = sequences.collect::<Option<Vec<_>>>().ok_or_else(|| refusal("a conversation lacks pages"))?;
-        let ngram_rows = self.ask_for_ngrams(&sequences, next);
-        let spans =
-            sequences.iter().filter(|_| self.has_plain_attention).map(|sequence| sizes.span(sequence.cells().end));
-        let (Wanted { output, shortlist, scales }, width) = (wanted, sizes.width);
-        self.make_current(Shape {
-            is_draft,
-            output,
-            sequences: sequences.len(),
-            tokens,
-            spans: spans.collect(),
-            reach: self.settings.reach(sizes, output, sequences[0].cells().end),
-            shortlist,
-            scales: scales.into(),
-        })?;
-
-        let (shape, program, ports) = self.programs.last_mut().expect("one was made current");
-        let threads = if output == Output::Every { self.settings.threads } else { self.settings.prompt_threads };
-        ports.feeds.write(&mut self.computer, program, shape, &sequences, &self.cache)?;
-        self.computer.write(program, ports.embeddings, rows.len() * width, |to| {
-            embed(&self.model.trunk.embedding, scales, rows, threads as usize, to)
-        })?;
-        if let Some((input, table)) = ports.feeds.ngram_rows.zip(self.model.ngrams.as_ref()) {
-            let (count, mut read) = (program.node(input).elements(), Ok(()));
-            self.computer.write(program, input, count, |to| read = table.read(&ngram_rows, threads as usize, to))?;
-            read?;
-        }
-        for (trails, sequence) in self.cache.trails.iter().cycle().zip(&sequences) {
-            let marks = &sequence.marks;
-            (0..shape.snapshots()).for_each(|back| trails.write(sequence.to + back, &marks[..marks.len() - back]));
-        }
-        self.buffers.run(&mut self.computer, program, ports, threads)
-    }
-
-    /// None unless it has pages for its rows.
-    fn sequence<'a>(&self, &Named { start, pages, from, to }: &Named<'a>, rows: &[Row<'_>]) -> Option<Sequence<'a>> {
-        let (pages, most) = (pages.get(..(start + rows.len()).div_ceil(PAGE))?, self.cache.pages);
+        let has_room = |pages: &&[u32]| pages.len() <= most && pages.iter().all(|&page| (page as usize) < most);
+        let pages = pages.get(..(start + rows.len()).div_ceil(PAGE)).filter(has_room);
+        let pages = pages.ok_or_else(|| refusal("a conversation lacks pages"))?;
         let mut marks = self.cache.trails.as_ref().map_or_else(Vec::new, |trails| trails.read(from));
         let trail = marks.len();
         marks.extend(rows.iter().map(Mark::of));
-        let has_room = pages.len() <= most && pages.iter().all(|&page| (page as usize) < most);
-        has_room.then_some(Sequence { start, pages, from, to, marks, trail })
+        if let Some(trails) = &self.cache.trails {
+            (0..snapshots).for_each(|back| trails.write(to + back, &marks[..marks.len() - back]));
+        }
+        Ok(Sequence { start, pages, from, to, marks, trail })
+    }
+
+    fn shape(&self, sequences: &[Sequence<'_>], Wanted { output, shortlist, scales }: Wanted<'_>) -> Shape {
+        let (sizes, cells) = (&self.model.sizes, sequences[0].cells());
+        let spans =
+            sequences.iter().filter(|_| self.has_plain_attention).map(|sequence| sizes.span(sequence.cells().end));
+        Shape {
+            output,
+            sequences: sequences.len(),
+            tokens: cells.len(),
+            spans: spans.collect(),
+            reach: self.settings.reach(sizes, output, cells.end),
+            shortlist,
+            scales: scales.into(),
+        }
+    }
+
+    /// `rows` are those of the first pass.
+    fn execute(&mut self, plan: Plan<'_>, rows: &[Row<'_>]) -> Result<Outputs<'_>> {
+        let (Plan { drafts, model, sequences, ngram_rows }, table) = (plan, &self.model.trunk.embedding);
+        let token = |row: &Row<'_>| if let Row::Token(token, _) = row { Some(token.0) } else { None };
+        let has_kernel = table.adapters.is_empty() && embedding::kernel(&table.weights, &self.settings.forms).is_some();
+        let tokens = rows.iter().map(token).collect::<Option<Vec<_>>>().filter(|_| has_kernel || !drafts.is_empty());
+        self.make_current(Passes { drafts, model, reads_tokens: tokens.is_some() })?;
+
+        let (passes, program, ports) = self.programs.last_mut().expect("one was made current");
+        let threads = if passes.is_round() { self.settings.threads } else { self.settings.prompt_threads };
+        // Opening a page may move another, so all are opened before any pass is told where they are.
+        sequences.iter().flatten().for_each(|sequence| self.cache.open_for_writing(sequence.pages, sequence.cells()));
+        for ((shape, feeds), sequences) in passes.shapes().zip(&ports.feeds).zip(&sequences) {
+            feeds.write(&mut self.computer, program, shape, sequences, &self.cache)?;
+            if let Some((input, table)) = feeds.ngram_rows.zip(self.model.ngrams.as_ref()) {
+                let (count, mut read) = (program.node(input).elements(), Ok(()));
+                self.computer
+                    .write(program, input, count, |to| read = table.read(&ngram_rows, threads as usize, to))?;
+                read?;
+            }
+        }
+        let (count, scales) = (program.node(ports.input).elements(), passes.model.as_ref().map(|it| &it.scales[..]));
+        match tokens {
+            Some(tokens) => self.computer.write(program, ports.input, count, |to| to.copy_from_slice(&tokens))?,
+            None => self.computer.write(program, ports.input, count, |to| {
+                embed(&self.model.trunk.embedding, scales.unwrap_or_default(), rows, threads as usize, to)
+            })?,
+        }
+        self.buffers.run(&mut self.computer, program, ports, threads)
     }
 
     /// Has the disk fetch the sequences' rows of the n-gram table, and then those of the tokens that come `next`. A draft
@@ -282,22 +334,21 @@ impl Runner {
         rows
     }
 
-    fn make_current(&mut self, shape: Shape) -> Result<()> {
-        if let Some(index) = self.programs.iter().rposition(|(known, ..)| *known == shape) {
+    fn make_current(&mut self, passes: Passes) -> Result<()> {
+        if let Some(index) = self.programs.iter().rposition(|(known, ..)| *known == passes) {
             self.programs[index..].rotate_left(1);
             return Ok(());
         }
-        let is_round = shape.output == Output::Every;
+        let is_round = passes.is_round();
         let (most, runs) = if is_round { (KEPT_ROUNDS, Runs::Often) } else { (KEPT_PREFILLS, Runs::Seldom) };
-        let mut alike =
-            self.programs.iter().enumerate().filter(|(_, (known, ..))| (known.output == Output::Every) == is_round);
+        let mut alike = self.programs.iter().enumerate().filter(|(_, (known, ..))| known.is_round() == is_round);
         if let Some((oldest, _)) = alike.next().filter(|_| alike.count() + 1 >= most) {
             self.programs.remove(oldest);
         }
         let (graph, ports) =
-            self.model.graph(self.settings.setting(&self.model, &self.cache), self.screen.as_ref(), &shape);
+            self.model.graph(self.settings.setting(&self.model, &self.cache), self.screen.as_ref(), &passes);
         let _in_arena = self.scratch.enter();
-        self.programs.push((shape, self.computer.prepare(graph, runs)?, ports));
+        self.programs.push((passes, self.computer.prepare(graph, runs)?, ports));
         Ok(())
     }
 }

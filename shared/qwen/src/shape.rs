@@ -1,4 +1,4 @@
-//! What sets one pass's graph apart from another's.
+//! What sets one graph apart from another's.
 
 /// What a pass gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,10 +13,28 @@ pub enum Output {
     Embeddings,
 }
 
+/// The passes of one graph: some of the MTP head alone, each of which reads what the last has guessed; and then perhaps the
+/// model's, which reads all those tokens.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Passes {
+    pub drafts: Vec<Shape>,
+    pub model: Option<Shape>,
+    /// Whether its input is tokens, and not their embeddings. With drafts it is each sequence's last token.
+    pub reads_tokens: bool,
+}
+
+impl Passes {
+    pub fn shapes(&self) -> impl Iterator<Item = &Shape> {
+        self.drafts.iter().chain(&self.model)
+    }
+
+    pub fn is_round(&self) -> bool {
+        self.shapes().all(|shape| shape.output == Output::Every)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Shape {
-    /// Whether it runs the MTP head alone.
-    pub is_draft: bool,
     pub output: Output,
     pub sequences: usize,
     /// The rows of each sequence.

@@ -110,7 +110,15 @@ pub(crate) struct DeltaRule {
 
 pub(crate) enum FeedForward {
     Dense(Swiglu),
-    Mixture { router: Linear, routed: Experts, shared: SharedExpert },
+    Mixture(Box<Mixture>),
+}
+
+pub(crate) struct Mixture {
+    pub router: Linear,
+    pub routed: Experts,
+    pub shared: Swiglu,
+    /// Gives the logit of the shared expert's share.
+    pub weigher: Linear,
 }
 
 pub(crate) struct Swiglu {
@@ -124,12 +132,6 @@ pub(crate) struct Experts {
     pub gate: Option<Linear>,
     pub up: Linear,
     pub down: Linear,
-}
-
-pub(crate) struct SharedExpert {
-    pub expert: Swiglu,
-    /// Gives the logit of its share.
-    pub weigher: Linear,
 }
 
 impl Trunk {
@@ -207,13 +209,17 @@ impl Layer {
         }
         let swiglu = match &self.feed_forward {
             FeedForward::Dense(swiglu) => swiglu,
-            FeedForward::Mixture { router, routed, shared } => {
-                matrices.extend(routed.matrices().into_iter().chain([router]));
-                &shared.expert
+            FeedForward::Mixture(it) => {
+                matrices.extend(it.routed.matrices().into_iter().chain([&it.router]));
+                &it.shared
             }
         };
-        matrices.extend([&swiglu.gate, &swiglu.up, &swiglu.down]);
+        matrices.extend(swiglu.matrices());
         matrices
+    }
+
+    pub fn mixture(&self) -> Option<&Mixture> {
+        if let FeedForward::Mixture(mixture) = &self.feed_forward { Some(mixture) } else { None }
     }
 }
 
@@ -325,18 +331,20 @@ impl FeedForward {
             let shape = [width, inner, experts];
             (Some(file.linear("ffn_gate_exps.weight", &shape)?), file.linear("ffn_up_exps.weight", &shape)?)
         };
-        Ok(Self::Mixture {
+        Ok(Self::Mixture(Box::new(Mixture {
             router: file.linear("ffn_gate_inp.weight", &[width, experts])?,
             routed: Experts { gate, up, down: file.linear(DOWN, &[inner, width, experts])? },
-            shared: SharedExpert {
-                expert: Swiglu::read(file, width, "_shexp")?,
-                weigher: file.linear("ffn_gate_inp_shexp.weight", &[width, 1])?,
-            },
-        })
+            shared: Swiglu::read(file, width, "_shexp")?,
+            weigher: file.linear("ffn_gate_inp_shexp.weight", &[width, 1])?,
+        })))
     }
 }
 
 impl Swiglu {
+    pub fn matrices(&self) -> [&Linear; 3] {
+        [&self.gate, &self.up, &self.down]
+    }
+
     fn read(file: &mut Reader<'_>, width: usize, ending: &str) -> Read<Self> {
         let [gate, up, down] = ["gate", "up", "down"].map(|part| format!("ffn_{part}{ending}.weight"));
         let inner = file.length(&down, 0)?;

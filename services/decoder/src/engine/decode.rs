@@ -12,7 +12,7 @@ use super::conversation::Conversation;
 use super::device::Device;
 use super::drafter::{Chooser, Round, Turn};
 use super::roster::Roster;
-use super::runner::Outputs;
+use super::runner::{Drafted, Outputs, round_rows};
 use super::task::Task;
 
 /// What replies must have in common to share a pass. Those that limit their drafts go apart, and hold no other back.
@@ -92,7 +92,8 @@ impl Rounds {
         turns
     }
 
-    /// Gives the guesses of each turn, for each conversation. Drafters without a turn keep up.
+    /// Gives the guesses of each turn, for each conversation. Drafters without a turn keep up. A head that leads guesses
+    /// later, with the model's pass.
     fn draft(
         &self,
         device: &mut Device,
@@ -106,7 +107,11 @@ impl Rounds {
                 continue;
             };
             let (began, depth) = (Instant::now(), if let Round::Verify(depth) = turn.round { depth } else { 1 });
-            guesses.push(device.draft(kind, conversations, depth)?);
+            guesses.push(if joined_depth(turn).is_some() {
+                Vec::new()
+            } else {
+                device.draft(kind, conversations, depth)?
+            });
             turn.drafting = began.elapsed();
         }
         Ok(guesses)
@@ -121,15 +126,24 @@ impl Rounds {
     ) -> Result<Vec<Verdict>, Error> {
         let began = Instant::now();
         let conversations: Vec<_> = slots.iter().map(|&slot| roster.conversation(slot)).collect();
-        let guesses = self.draft(device, &conversations, &mut turns)?;
-        let verified = turns.iter().zip(&guesses).find(|(turn, _)| turn.leads && turn.round != Round::Probe);
-        let drafts: Vec<_> = (0..slots.len()).map(|index| verified.map_or(&[][..], |it| &it.1[index])).collect();
-
-        let (mut outputs, rows) = device.verify(&conversations, &drafts)?;
+        let mut guesses = self.draft(device, &conversations, &mut turns)?;
+        let leader = turns.iter().position(|turn| turn.leads && turn.round != Round::Probe);
+        let (drafts, mut outputs) = match leader.and_then(|leader| Some((leader, joined_depth(&turns[leader])?))) {
+            Some((leader, depth)) => {
+                let Drafted { drafts, drafting, outputs } = device.round(&conversations, depth)?;
+                (guesses[leader], turns[leader].drafting) = (drafts.clone(), drafting);
+                (drafts, outputs)
+            }
+            None => {
+                let drafts = leader.map_or_else(|| vec![Vec::new(); slots.len()], |leader| guesses[leader].clone());
+                let outputs = device.verify(&conversations, &drafts)?;
+                (drafts, outputs)
+            }
+        };
         let mut verdicts = Vec::with_capacity(slots.len());
         for (index, (&slot, draft)) in slots.iter().zip(&drafts).enumerate() {
             let task = roster.task_mut(slot);
-            let verdict = accept(task, &mut outputs, index * rows, draft);
+            let verdict = accept(task, &mut outputs, index * round_rows(&drafts), draft);
             for (turn, guesses) in turns.iter().zip(&guesses) {
                 task.acceptance.score(turn, index, &guesses[index], &verdict.tokens);
             }
@@ -138,6 +152,14 @@ impl Rounds {
         slots.iter().zip(&verdicts).try_for_each(|(&slot, verdict)| device.keep(slot, verdict.kept))?;
         self.chooser.record(&turns, began.elapsed(), verdicts.iter().map(|verdict| verdict.kept).sum());
         Ok(verdicts)
+    }
+}
+
+/// How deep a turn drafts, if it is the runner's own head that drafts for this round.
+fn joined_depth(turn: &Turn) -> Option<usize> {
+    match turn.round {
+        Round::Verify(depth @ 1..) if turn.leads && turn.kind == DrafterKind::Head => Some(depth),
+        _ => None,
     }
 }
 

@@ -2,16 +2,15 @@
 
 use std::ops::Range;
 
-use sublet_domain::{DrafterKind, Error, Token, TokenCount};
+use sublet_domain::{DrafterKind, Error, Token};
 use sublet_ggml::HostCopy;
-use sublet_llama::Row;
 use sublet_scheduler::{Content, CopyId, Location, Move, Page, Scheduler, Sequence, SlotSize};
 
 use super::conversation::Conversation;
 use super::drafter::{DraftModel, Ngram};
 use super::fault::internal;
 use super::pictures::Pictures;
-use super::runner::{Abilities, Outputs, Runner, Yield};
+use super::runner::{Abilities, Drafted, Outputs, Runner, Yield, verify};
 use crate::lessor::Lessor;
 
 pub struct Device {
@@ -46,8 +45,8 @@ impl Device {
         let conversation = Conversation { slot: 0, sequence: &sequence, pictures: &pictures, pages: &pages };
         self.read(conversation, 0..rows, if replies { Yield::Logits } else { Yield::States })?;
         if replies {
-            self.follow_prompt(conversation, rows)?;
-            self.verify(&[conversation], &[&[]])?;
+            self.follow_prompt(conversation, rows, false)?;
+            self.verify(&[conversation], &[Vec::new()])?;
         }
         let size = self.size(0);
         self.draft_model.iter_mut().for_each(|model| model.clear(0));
@@ -109,8 +108,11 @@ impl Device {
         self.runner.read(&mut self.lessor, conversation, cells, wanted)
     }
 
-    /// The model has read a prompt up to the cell `read`.
-    pub fn follow_prompt(&mut self, conversation: Conversation<'_>, read: usize) -> Result<(), Error> {
+    /// The model has been given a prompt up to the cell `read`. Unless that is `alone`, the pass ends within its own turn.
+    pub fn follow_prompt(&mut self, conversation: Conversation<'_>, read: usize, alone: bool) -> Result<(), Error> {
+        if !alone || self.draft_model.is_some() {
+            self.runner.settle();
+        }
         let Some(model) = &mut self.draft_model else { return Ok(()) };
         model.catch_up(&mut self.lessor, conversation, read).map_err(internal)
     }
@@ -142,21 +144,14 @@ impl Device {
         }
     }
 
-    /// One pass over each conversation's last token and its draft. Also gives the number of outputs for each.
-    pub fn verify(
-        &mut self,
-        conversations: &[Conversation<'_>],
-        drafts: &[&[Token]],
-    ) -> Result<(Outputs<'_>, usize), Error> {
-        let each = 1 + drafts.iter().map(|draft| draft.len()).max().unwrap_or(0);
-        let mut rows = Vec::with_capacity(each * drafts.len());
-        for (conversation, draft) in conversations.iter().zip(drafts) {
-            let (_, last, position) = conversation.last();
-            // A recurrent model needs equally many rows of each slot, so a short draft is filled up.
-            let tokens = [last].into_iter().chain(draft.iter().copied()).cycle().take(each);
-            rows.extend(tokens.enumerate().map(|(index, token)| Row::Token(token, position + TokenCount::of(index))));
-        }
-        Ok((self.runner.verify(&mut self.lessor, conversations, &rows).map_err(internal)?, each))
+    /// One pass over each conversation's last token and its draft.
+    pub fn verify(&mut self, conversations: &[Conversation<'_>], drafts: &[Vec<Token>]) -> Result<Outputs<'_>, Error> {
+        verify(&mut *self.runner, &mut self.lessor, conversations, drafts)
+    }
+
+    /// The same, over the `depth` tokens that the runner's head guesses.
+    pub fn round(&mut self, conversations: &[Conversation<'_>], depth: usize) -> Result<Drafted<'_>, Error> {
+        self.runner.round(&mut self.lessor, conversations, depth)
     }
 
     /// After [`Self::verify`]: only the slot's first `rows` stay in the cache.
@@ -171,6 +166,7 @@ impl Device {
 
     /// Lends the arena to the encoder for one picture, unless the `live` pages in it cannot be saved.
     pub fn lend(&mut self, live: &[Page]) -> sublet_llama::Result<()> {
+        self.runner.settle();
         self.runner.set_aside(&mut self.lessor, live)?;
         self.lessor.lend_if_asked();
         Ok(())

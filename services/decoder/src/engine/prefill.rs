@@ -43,6 +43,6 @@ fn read(
         Some(Err(error)) => (None, Some(Err(error))),
         None => (None, is_last.then_some(Ok(Finish::MaxTokens))),
     };
-    device.follow_prompt(roster.conversation(slot), cells.end)?;
+    device.follow_prompt(roster.conversation(slot), cells.end, roster.busy_slots() == 1)?;
     Ok(result)
 }

@@ -1,6 +1,7 @@
 //! The engine thread's hold on the arena: who computed in it last, and lending it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use sublet_domain::Bytes;
 use sublet_lease::Tenant;
@@ -76,6 +77,11 @@ impl Lessor {
         }
         self.desk.wait_for_return();
         self.meter.arena(None);
+    }
+
+    /// So much of the model's next time in the arena is its head's.
+    pub fn count_as_drafting(&self, time: Duration) {
+        self.meter.count_as_drafting(time);
     }
 
     /// Notes that `tenant` is about to compute.

@@ -52,6 +52,8 @@ struct Totals {
     encode: Histogram,
     /// In the order of [`HOLDERS`].
     arena_times: [Duration; 3],
+    /// How much of the target's next time is the drafter's.
+    drafting: Duration,
     /// Who computes now, and since when that has not been counted.
     holder: Option<(Holder, Instant)>,
     cache: CacheUse,
@@ -63,7 +65,10 @@ impl Totals {
         if let Some((holder, since)) = &mut self.holder {
             let now = Instant::now();
             let time = now - std::mem::replace(since, now);
-            self.arena_times[*holder as usize] += time;
+            let drafting = if matches!(holder, Holder::Target) { time.min(self.drafting) } else { Duration::ZERO };
+            self.drafting -= drafting;
+            self.arena_times[Holder::Drafter as usize] += drafting;
+            self.arena_times[*holder as usize] += time - drafting;
             if let Some(lease) = self.leases.back_mut().filter(|lease| lease.is_held) {
                 lease.seconds += time.as_secs_f64();
             }
@@ -144,6 +149,13 @@ impl Meter {
             }
             totals.leases.push_back(v1::RecentLease { number: last + 1, seconds: 0.0, is_held: true });
         }
+    }
+
+    /// So much of the target's next time in the arena is the drafter's.
+    pub fn count_as_drafting(&self, time: Duration) {
+        let mut totals = self.totals();
+        totals.settle_arena();
+        totals.drafting = time;
     }
 
     pub fn cache(&self, cache: CacheUse) {

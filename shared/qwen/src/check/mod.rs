@@ -6,15 +6,15 @@ mod trial;
 use std::collections::BTreeMap;
 
 use sublet_ggml::{CacheTypes, Place, Result, Stored, Type};
-use sublet_kernels::{Form, Forms, IndexShape, Matmul, Random, Rounded, Screen, SmallMatmul};
+use sublet_kernels::{Form, Forms, IndexShape, LookUp, Matmul, Random, Rounded, Screen, SmallMatmul};
 
-use self::trial::{CAPACITY, EXPERT_PASSES, MOST_ROWS, NEAR_PAGES, PASSES, ROUND_PASSES, SHORT_PASSES, Trial};
+use self::trial::{CAPACITY, EXPERT_PASSES, MATMUL_PASSES, MOST_ROWS, NEAR_PAGES, PASSES, SHORT_PASSES, Trial};
 use crate::Model;
 use crate::cache::{Backing, Cache, Capacity, Keeps};
-use crate::ops::{NewCells, Projections, Queries, Setting, Skip, attention, delta_net, linear, shortlist};
+use crate::ops::{NewCells, Projections, Queries, Setting, Skip, attention, delta_net, embedding, linear, shortlist};
 use crate::reader::Linear;
 use crate::sizes::Sizes;
-use crate::weights::{DeltaRule, Entry, Experts, FeedForward, Mix, Mixer, Swiglu};
+use crate::weights::{DeltaRule, Entry, Experts, Mix, Mixer, Mixture, Swiglu};
 
 /// How many pools an indexer picks in its trials: fewer than a sequence has pages, and more than attention takes at a time.
 const PICKS: [usize; 2] = [2, 24];
@@ -27,7 +27,8 @@ enum Subject<'a> {
     Norm(&'a Stored),
     Matmul(&'a Stored),
     SmallMatmul(&'a Stored),
-    Routed(&'a Experts),
+    Routed(&'a Mixture),
+    Embeddings(&'a Stored),
     Mix(&'a Mix),
     Shortlist,
     Screen(&'a Stored),
@@ -53,7 +54,9 @@ impl Model {
     }
 
     fn subjects(&self, cache: CacheTypes, head_cache: CacheTypes) -> Vec<(String, Subject<'_>)> {
-        let mut subjects = vec![(shortlist::NAME.into(), Subject::Shortlist)];
+        let (table, used) = (&self.trunk.embedding.weights, self.sizes.experts_used);
+        let mut subjects =
+            vec![(shortlist::NAME.into(), Subject::Shortlist), (embedding::name(table), Subject::Embeddings(table))];
         subjects.extend(self.head.iter().map(|head| (shortlist::SCREEN.into(), Subject::Screen(&head.output.weights))));
         for layer in self.layers(true) {
             subjects.push(match &layer.mixer {
@@ -63,9 +66,7 @@ impl Model {
                 }
                 Mixer::DeltaNet(_) => (delta_net::NAME.into(), Subject::DeltaNet(layer.place)),
             });
-            if let FeedForward::Mixture { routed, .. } = &layer.feed_forward {
-                subjects.push((routed.name(), Subject::Routed(routed)));
-            }
+            subjects.extend(layer.mixture().map(|mixture| (mixture.name(used), Subject::Routed(mixture))));
         }
         let entries = self.layers(true).flat_map(|layer| [&layer.mixer_entry, &layer.feed_forward_entry]);
         let entries = entries.chain([&self.trunk.exit]).chain(self.head.as_ref().map(|head| &head.exit));
@@ -104,6 +105,7 @@ impl Model {
             Subject::Routed(weights) => weights.kernel(self.sizes.experts_used).is_some(),
             Subject::Norm(weights) => weights.backend().is_gpu() && Rounded::takes(self.sizes.width),
             Subject::Matmul(_) => true,
+            Subject::Embeddings(table) => LookUp::takes(table.kind(), self.sizes.width),
             Subject::Screen(weights) => Screen::size(weights).is_some(),
             Subject::Mix(mix) => mix.kernel().is_some(),
             Subject::Shortlist => self.trunk.output.weights.backend().is_gpu(),
@@ -130,7 +132,7 @@ impl Model {
         far_pages: usize,
     ) -> Result<Vec<Vec<f32>>> {
         let (cache, mut random) = (self.trial_cache(subject, far_pages, &Backing::Own)?, Random::new(self.backend));
-        let forms = if form == Form::Kernel { Forms::only(name) } else { Forms::default() };
+        let forms = if form == Form::Kernel { Forms::only(&[name, linear::NORM]) } else { Forms::default() };
         let setting = Setting { sizes, forms: &forms, cache: &cache, flash_attention: true };
         let (delta, mut trial) = (sizes.delta, Trial::new(self, name, setting)?);
         let mut activations = |width: usize| random.floats(&[width, 2 * MOST_ROWS]);
@@ -182,15 +184,37 @@ impl Model {
                 trial.run(&SHORT_PASSES, [x], |ops, [x]| ops.linear(&matrix, x))
             }
             Subject::Routed(weights) => {
-                let experts = sizes.experts.min(sizes.experts_used + 3);
-                let inputs = [activations(experts)?, activations(sizes.width)?];
-                let mut stack = |matrix: &Linear| like(&mut random, &matrix.weights, experts);
-                let routed = Experts {
-                    gate: weights.gate.as_ref().map(&mut stack).transpose()?,
-                    up: stack(&weights.up)?,
-                    down: stack(&weights.down)?,
+                let (experts, width) = (sizes.experts.min(sizes.experts_used + 3), sizes.width);
+                // What is only added must not drown the experts' part.
+                let inputs = [activations(width)?, random.between(Type::F32, &[width, 2 * MOST_ROWS], -0.1, 0.1)?];
+                let entry = Entry::Norm(random.between(Type::F32, &[width], 0.5, 2.0)?);
+                // Its logits lie so far apart that the last expert, which a near tie may decide, adds little.
+                let (kind, bound) = (weights.router.weights.kind(), (10.0 / width as f32).sqrt());
+                let router =
+                    Linear { weights: random.between(kind, &[width, experts], -bound, bound)?, adapters: Vec::new() };
+                let mut like = |matrix: &Linear, experts| like(&mut random, &matrix.weights, experts);
+                let (Experts { gate, up, down }, shared) = (&weights.routed, &weights.shared);
+                let gate = gate.as_ref().map(|gate| like(gate, experts)).transpose()?;
+                let mixture = Mixture {
+                    router,
+                    routed: Experts { gate, up: like(up, experts)?, down: like(down, experts)? },
+                    shared: Swiglu {
+                        gate: like(&shared.gate, 1)?,
+                        up: like(&shared.up, 1)?,
+                        down: like(&shared.down, 1)?,
+                    },
+                    weigher: like(&weights.weigher, 1)?,
                 };
-                trial.run(&EXPERT_PASSES, inputs, |ops, [logits, x]| ops.routed_experts(&routed, logits, x))
+                trial.run(&EXPERT_PASSES, inputs, |ops, [x, residual]| {
+                    let (normed, skip) = ops.enter(&entry, residual);
+                    ops.add_mixture(&mixture, if sizes.streams == 1 { normed } else { x }, skip)
+                })
+            }
+            Subject::Embeddings(table) => {
+                const ROWS: usize = 64;
+                let (table, tokens) =
+                    (random.weights(table.kind(), &[sizes.width, ROWS])?, random.integers(9, ROWS as u32)?);
+                trial.run(&SHORT_PASSES[..1], [], |ops, []| ops.embeddings(&table, ops.stored(&tokens)))
             }
             Subject::Norm(weights) => {
                 let x = activations(sizes.width)?;
@@ -209,7 +233,7 @@ impl Model {
                     [(kind, [width, INNER]), (kind, [width, INNER]), (kind, [INNER, width]), (Type::F32, [width, 1])];
                 let [gate, up, down, weigher] = shapes.map(|(kind, shape)| drawn(&mut random, kind, &shape));
                 let (expert, weigher) = (Swiglu { gate: gate?, up: up?, down: down? }, weigher?);
-                trial.run(&ROUND_PASSES, [x, routed?, stream?], |ops, [x, routed, stream]| {
+                trial.run(&MATMUL_PASSES, [x, routed?, stream?], |ops, [x, routed, stream]| {
                     ops.add_swiglu(&expert, x, Some((&weigher, routed)), Skip { residual: stream, shares: None })
                 })
             }
@@ -244,9 +268,13 @@ impl Model {
                 // Equal maxima may be ranked either way.
                 let (distinct, usual) =
                     (random.distinct(&[sizes.vocabulary, 8])?, random.floats(&[sizes.vocabulary, 8])?);
-                let ranked = trial.run(&SHORT_PASSES, [distinct], |ops, [logits]| ops.shortlist(logits, true).kept)?;
+                let ranked =
+                    trial.run(&SHORT_PASSES, [distinct.clone()], |ops, [logits]| ops.shortlist(logits, true).kept)?;
                 let summed = trial.run(&SHORT_PASSES, [usual], |ops, [logits]| ops.shortlist(logits, true).masses)?;
-                Ok([ranked, summed].concat())
+                let best = trial.run(&SHORT_PASSES, [distinct], |ops, [logits]| {
+                    ops.likeliest(logits, None, true).cast(Type::F32)
+                })?;
+                Ok([ranked, summed, best].concat())
             }
         }
     }

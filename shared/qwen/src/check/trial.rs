@@ -18,7 +18,7 @@ pub(super) const PASSES: [(&[usize], usize); 7] =
 /// Those for operations that keep nothing, and have kernels only for a few rows.
 pub(super) const SHORT_PASSES: [(&[usize], usize); 2] = [(&[0], 1), (&[0], 7)];
 /// One for each of the matmul's kernels, and of the experts'.
-pub(super) const ROUND_PASSES: [(&[usize], usize); 4] = [(&[0], 1), (&[0], 7), (&[0], 13), (&[0], 27)];
+pub(super) const MATMUL_PASSES: [(&[usize], usize); 5] = [(&[0], 1), (&[0], 7), (&[0], 13), (&[0], 27), (&[0], 140)];
 pub(super) const EXPERT_PASSES: [(&[usize], usize); 3] = [(&[0], 1), (&[0], 7), (&[0], 150)];
 pub(super) const MOST_ROWS: usize = 150;
 const MOST_SNAPSHOTS: usize = 17;
@@ -64,7 +64,6 @@ impl<'a> Trial<'a> {
             };
             let sequences: Vec<_> = which.iter().map(sequence).collect();
             let shape = Shape {
-                is_draft: false,
                 output: if tokens <= MOST_SNAPSHOTS { Output::Every } else { Output::Last },
                 sequences: which.len(),
                 tokens,
@@ -79,6 +78,7 @@ impl<'a> Trial<'a> {
             let (result, feeds) = (operation(&ops, rows).contiguous().output(), ops.finish());
             let mut program = self.computer.prepare(graph, Runs::AsTrial)?;
             if !self.setting.cache.is_empty() {
+                sequences.iter().for_each(|it| self.setting.cache.open_for_writing(it.pages, it.cells()));
                 feeds.write(&mut self.computer, &program, &shape, &sequences, self.setting.cache)?;
             }
             results.push(run_trial(self.name, &mut self.computer, &mut program, result)?);

@@ -35,7 +35,7 @@ impl<'g> Ops<'g> {
         let (from, to, is_sigmoid, epsilon) = (self.inputs.from, self.inputs.to, sizes.delta.is_sigmoid, sizes.epsilon);
         let step = DeltaStep { mixed, gate, alpha, beta, taps, alpha_bias, rate, norm, from, to, is_sigmoid, epsilon };
         match kernel(state, sizes.delta).filter(|_| self.setting.forms.has_kernel(NAME)) {
-            Some(kernel) => kernel.apply(step).schedule(),
+            Some(kernel) => self.with_rounded(kernel.apply(step)),
             None => self.plain_delta_rule(state, step),
         }
     }

@@ -1,7 +1,7 @@
 //! Matrix multiplications, with what adapters add to them.
 
 use sublet_ggml::{Stored, Tensor};
-use sublet_kernels::{Matmul, Rounded, SmallMatmul};
+use sublet_kernels::{Matmul, Norm, Rounded, SmallMatmul};
 
 use super::{Ops, Skip};
 use crate::reader::{Linear, Lora};
@@ -24,6 +24,10 @@ impl<'g> Ops<'g> {
         scaled.filter(|&(_, scale)| scale != 0.0).collect()
     }
 
+    pub(super) fn is_adapted(&self, matrices: &[&Linear]) -> bool {
+        matrices.iter().any(|matrix| !self.adapters(matrix).is_empty())
+    }
+
     fn adapted(
         &self,
         linear: &Linear,
@@ -41,7 +45,7 @@ impl<'g> Ops<'g> {
     }
 
     /// The kernels' copy of `x`, which is made only once.
-    fn rounded(&self, x: Tensor<'g>) -> Option<Rounded<'g>> {
+    pub(super) fn rounded(&self, x: Tensor<'g>) -> Option<Rounded<'g>> {
         let known = self.rounded.borrow().iter().rfind(|(other, _)| other.is(x)).map(|&(_, rounded)| rounded);
         known.or_else(|| Rounded::of(x).inspect(|&rounded| self.rounded.borrow_mut().push((x, rounded))))
     }
@@ -49,9 +53,15 @@ impl<'g> Ops<'g> {
     /// The norm of a single stream, which matrices will read.
     pub(super) fn input_norm(&self, weights: &Stored, x: Tensor<'g>) -> Tensor<'g> {
         let has_kernel = weights.backend().is_gpu() && self.setting.forms.has_kernel(NORM);
-        let both = has_kernel.then(|| Rounded::normed(x, self.stored(weights), self.setting.sizes.epsilon)).flatten();
-        self.rounded.borrow_mut().extend(both);
-        both.map_or_else(|| self.norm(weights, x), |(normed, _)| normed)
+        let norm = Norm { input: x, weights: self.stored(weights), epsilon: self.setting.sizes.epsilon };
+        let both = has_kernel.then(|| Rounded::normed(norm)).flatten();
+        both.map_or_else(|| self.norm(weights, x), |both| self.with_rounded(both))
+    }
+
+    /// Notes a tensor's copy, which came with it.
+    pub(super) fn with_rounded(&self, both: (Tensor<'g>, Rounded<'g>)) -> Tensor<'g> {
+        self.rounded.borrow_mut().push(both);
+        both.0
     }
 
     /// Up to four matrices with one input. Those in one format share a launch.
@@ -100,11 +110,9 @@ impl<'g> Ops<'g> {
         other: Option<Tensor<'g>>,
         skip: Skip<'g>,
     ) -> Option<Tensor<'g>> {
-        let input = (self.has_matmul(linear) && self.adapters(linear).is_empty()).then(input).flatten()?;
-        // The kernel can add to a single stream by itself.
-        let single = Some(skip.residual).filter(|_| skip.shares.is_none());
-        let sum = Matmul::new(vec![&linear.weights]).apply(input, &Vec::from_iter(other.into_iter().chain(single)))[0];
-        Some(if single.is_some() { sum } else { skip.plus(sum) })
+        let input = (self.has_matmul(linear) && !self.is_adapted(&[linear])).then(input).flatten()?;
+        let kernel = Matmul::new(vec![&linear.weights]);
+        Some(skip.plus_by_kernel(|single| kernel.apply(input, &Vec::from_iter(other.into_iter().chain(single)))[0]))
     }
 
     /// The residual after a block that ends in this matrix.
@@ -122,9 +130,8 @@ impl<'g> Ops<'g> {
         skip: Skip<'g>,
     ) -> Tensor<'g> {
         let ([gate, up], (weigher, routed)) = (self.linears([&weights.gate, &weights.up], x), as_shared.unzip());
-        let is_adapted = weigher.is_some_and(|weigher| !self.adapters(weigher).is_empty());
         let weighing = weigher.map(|weigher| (&weigher.weights, x));
-        let input = || (!is_adapted).then(|| Rounded::gated(gate, up, weighing)).flatten();
+        let input = || (!self.is_adapted(weigher.as_slice())).then(|| Rounded::gated(gate, up, weighing)).flatten();
         self.added_by_kernel(&weights.down, input, routed, skip).unwrap_or_else(|| {
             let output = self.linear(&weights.down, gate.swiglu(up));
             skip.plus(as_shared.map_or(output, |(weigher, routed)| routed + output * self.linear(weigher, x).sigmoid()))

@@ -3,6 +3,7 @@
 
 pub(crate) mod attention;
 pub(crate) mod delta_net;
+pub(crate) mod embedding;
 pub(crate) mod experts;
 mod hidden;
 mod indexer;
@@ -60,7 +61,7 @@ pub(crate) struct Feeds {
 }
 
 impl Feeds {
-    /// Writes all but the n-grams' rows.
+    /// Writes all but the n-grams' rows. The pages that the graph writes must be open for that.
     pub fn write(
         &self,
         computer: &mut Computer,
@@ -69,7 +70,6 @@ impl Feeds {
         sequences: &[Sequence<'_>],
         cache: &Cache,
     ) -> Result<()> {
-        sequences.iter().for_each(|sequence| cache.open_for_writing(sequence.pages, sequence.cells()));
         self.feed.write(computer, program, shape, sequences, cache)?;
         self.index.iter().try_for_each(|index| index.write(computer, program, shape, sequences))
     }
@@ -96,7 +96,7 @@ impl<'g> Ops<'g> {
 
     /// The kernels know nothing of adapters.
     fn may_use_kernel(&self, name: &str, matrices: &[&Linear]) -> bool {
-        self.setting.forms.has_kernel(name) && matrices.iter().all(|matrix| self.adapters(matrix).is_empty())
+        self.setting.forms.has_kernel(name) && !self.is_adapted(matrices)
     }
 
     pub fn stored(&self, tensor: &Stored) -> Tensor<'g> {

@@ -1,6 +1,6 @@
 //! Picks the best logits where they are, so that few are copied to the host.
 
-use sublet_ggml::Tensor;
+use sublet_ggml::{Tensor, Type};
 
 use super::Ops;
 
@@ -24,6 +24,15 @@ pub(crate) struct Shortlist<'g> {
 }
 
 impl<'g> Ops<'g> {
+    /// Each row's likeliest token, which is the index of its logit unless there are `names`.
+    pub fn likeliest(&self, logits: Tensor<'g>, names: Option<Tensor<'g>>, on_gpu: bool) -> Tensor<'g> {
+        if on_gpu && self.setting.forms.has_kernel(NAME) {
+            return sublet_kernels::likeliest(logits, names);
+        }
+        let ([count, rows, ..], best) = (logits.shape(), logits.argmax().cast(Type::F32).at_least(0.0).cast(Type::I32));
+        names.map_or(best, |names| names.reshape(&[1, count, rows]).rows(best.reshape(&[1, rows])).cast(Type::I32))
+    }
+
     /// `on_gpu` says where the logits are made.
     pub fn shortlist(&self, logits: Tensor<'g>, on_gpu: bool) -> Shortlist<'g> {
         let [vocabulary, outputs, ..] = logits.shape();

@@ -22,6 +22,11 @@ impl<'g> Skip<'g> {
         let ([width, rows, ..], streams) = (output.shape(), shares.shape()[0]);
         self.residual.reshape(&[width, streams, rows]).add_shares(output, shares).reshape(&self.residual.shape())
     }
+
+    /// The same, for a block whose last kernel can add a single stream by itself.
+    pub fn plus_by_kernel(self, output: impl FnOnce(Option<Tensor<'g>>) -> Tensor<'g>) -> Tensor<'g> {
+        if self.shares.is_none() { output(Some(self.residual)) } else { self.plus(output(None)) }
+    }
 }
 
 impl Mix {

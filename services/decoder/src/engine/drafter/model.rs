@@ -154,7 +154,7 @@ impl DraftModel {
 
     /// Runs the batch, and gives the likeliest token of each of its `outputs`.
     fn run(&mut self, lessor: &mut Lessor, outputs: usize, repeats: bool) -> Result<Vec<Token>> {
-        let results = self.model.run(lessor, &mut self.batch, Wanted { shortlist: 1, repeats, ..Wanted::default() })?;
+        let results = self.model.run(lessor, &mut self.batch, Wanted { repeats, ..Wanted::default() })?;
         let best: Vec<_> = (0..outputs).map(|index| results.best(index)).collect();
         Ok(best.into_iter().map(|token| self.shared(token)).collect())
     }

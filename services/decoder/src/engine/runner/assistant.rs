@@ -39,7 +39,7 @@ impl Head for Assistant {
                 let (_, last, position) = conversation.last();
                 self.batch.push(conversation.slot, Row::Token(draft.last().copied().unwrap_or(last), position), true);
             }
-            let wanted = Wanted { shortlist: 1, hidden: true, repeats: true, ..Wanted::default() };
+            let wanted = Wanted { hidden: true, repeats: true, ..Wanted::default() };
             let outputs = self.head.run_head(lessor, &mut self.batch, &[&hidden], wanted).map_err(internal)?;
             drafts.iter_mut().enumerate().for_each(|(index, draft)| draft.push(outputs.best(index)));
             outputs.states().clone_into(&mut hidden);

@@ -6,11 +6,12 @@ mod interface;
 mod mtp;
 mod outputs;
 mod own;
+mod step_time;
 mod stock;
 
 pub use assistant::Assistant;
 pub use head::Head;
-pub use interface::{Abilities, Runner, Yield};
+pub use interface::{Abilities, Drafted, Runner, Yield, round_rows, verify};
 pub use mtp::Mtp;
 pub use outputs::Outputs;
 pub use own::Own;

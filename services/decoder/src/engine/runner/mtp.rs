@@ -130,7 +130,7 @@ impl Head for Mtp {
         }
         let after = |conversation: &Conversation<'_>, guesses| conversation.last().2 + TokenCount::of(1 + guesses);
         for step in 0..depth {
-            let wanted = Wanted { shortlist: 1, hidden: true, repeats: true, ..Wanted::default() };
+            let wanted = Wanted { hidden: true, repeats: true, ..Wanted::default() };
             let outputs = self.head.run_head(lessor, &mut self.batch, &[&hidden], wanted).map_err(internal)?;
             outputs.states().clone_into(&mut hidden);
             self.batch.clear();

@@ -6,7 +6,7 @@ use sublet_domain::{Error, Token};
 use crate::engine::fault::internal;
 
 /// How many of the best logits leave the device. It covers the usual `top_k`, 20 to 64, with room for penalties.
-pub const SHORTLIST: u32 = 80;
+pub const SHORTLIST: usize = 80;
 
 pub enum Outputs<'a> {
     Own(sublet_qwen::Outputs<'a>),
@@ -24,7 +24,7 @@ impl Outputs<'_> {
 
     /// Chooses a token from one output's logits.
     pub fn sample(&mut self, sampler: &mut Sampler, index: usize) -> Result<Sampled, Error> {
-        let best = Vec::with_capacity(2 * SHORTLIST as usize);
+        let best = Vec::with_capacity(2 * SHORTLIST);
         let mut output = Output { outputs: self, index, best, listed: None, log_total: None, failure: None };
         let sampled = sampler.sample(&mut output);
         output.failure.map_or(sampled, Err)
@@ -43,10 +43,10 @@ struct Output<'a, 'pass> {
 
 impl Logits for Output<'_, '_> {
     fn shortlist(&mut self, count: usize) -> Shortlist<'_> {
-        let count = count.min(SHORTLIST as usize);
+        let count = count.min(SHORTLIST);
         let listed = self.listed.filter(|&(listed, _)| listed >= count).unwrap_or_else(|| match self.outputs {
             Outputs::Own(outputs) => (count, outputs.shortlist(self.index, count, &mut self.best)),
-            Outputs::Stock(outputs) => (usize::MAX, outputs.shortlist(self.index, &mut self.best)),
+            Outputs::Stock(outputs) => (count, outputs.shortlist(self.index, count, &mut self.best)),
         });
         self.listed = Some(listed);
         Shortlist { candidates: &self.best, floor: listed.1 }

@@ -2,14 +2,16 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::time::Instant;
 
 use sublet_domain::{Error, Token};
 use sublet_ggml::{HostCopy, Row};
 use sublet_qwen::{Draft, Output, PAGE, Part, Settings, Wanted};
 use sublet_scheduler::{Content, CopyId, Layout, Move, Page, Pages, SlotSize};
 
-use super::interface::{Abilities, Runner, Yield, misfit};
+use super::interface::{Abilities, Drafted, Runner, Yield, draft_then_verify, misfit};
 use super::outputs::{Outputs, SHORTLIST};
+use super::step_time::StepTime;
 use crate::engine::conversation::Conversation;
 use crate::engine::fault::internal;
 use crate::lessor::{Lessor, Occupant, Tenant};
@@ -24,6 +26,9 @@ pub struct Own {
     copies: HashMap<CopyId, HostCopy>,
     pages: Pages,
     has_head: bool,
+    joins_rounds: bool,
+    /// By the number of conversations.
+    step_times: HashMap<usize, StepTime>,
 }
 
 impl Own {
@@ -33,6 +38,8 @@ impl Own {
             tracing::debug!("a lease takes in {lent} of the cache's {} pages", settings.pages);
         }
         Self {
+            joins_rounds: runner.joins_rounds(),
+            step_times: HashMap::new(),
             runner: Occupant::new(Tenant::Target, runner),
             is_aside: false,
             copies: HashMap::new(),
@@ -69,7 +76,15 @@ fn page_save(next: &Move) -> Option<(Page, CopyId)> {
 }
 
 fn wanted<'a>(output: Output, conversation: &Conversation<'a>) -> Wanted<'a> {
-    Wanted { output, shortlist: SHORTLIST as usize, scales: conversation.sequence.adapters() }
+    Wanted { output, shortlist: SHORTLIST, scales: conversation.sequence.adapters() }
+}
+
+fn drafts<'a>(conversations: &[Conversation<'a>]) -> Vec<Draft<'a>> {
+    let draft = |conversation: &Conversation<'a>| {
+        let (start, token, position) = conversation.last();
+        Draft { slot: conversation.slot, start, token, position, pages: conversation.pages }
+    };
+    conversations.iter().map(draft).collect()
 }
 
 impl Runner for Own {
@@ -169,14 +184,31 @@ impl Runner for Own {
         if depth == 0 {
             return Ok(vec![Vec::new(); conversations.len()]);
         }
-        let drafts = conversations.iter().map(|conversation| {
-            let (start, token, position) = conversation.last();
-            Draft { slot: conversation.slot, start, token, position, pages: conversation.pages }
-        });
-        let drafts: Vec<_> = drafts.collect();
         self.enter(lessor);
         // It has the model's pages and scratch, but its time is the drafter's.
-        self.runner.enter_as(Tenant::Drafter, lessor).draft(&drafts, depth).map_err(internal)
+        self.runner.enter_as(Tenant::Drafter, lessor).draft(&drafts(conversations), depth).map_err(internal)
+    }
+
+    fn round<'a>(
+        &'a mut self,
+        lessor: &'a mut Lessor,
+        conversations: &[Conversation<'_>],
+        depth: usize,
+    ) -> Result<Drafted<'a>, Error> {
+        if !self.joins_rounds {
+            return draft_then_verify(self, lessor, conversations, depth);
+        }
+        let (began, mut step) = (Instant::now(), self.step_times.remove(&conversations.len()).unwrap_or_default());
+        if step.is_due() {
+            self.draft(lessor, conversations, 1)?;
+            step.record(began.elapsed());
+        }
+        let (timing, drafting) = (began.elapsed(), step.of_round(depth));
+        self.step_times.insert(conversations.len(), step);
+        lessor.count_as_drafting(drafting);
+        let round = self.enter(lessor).0.round(&drafts(conversations), depth, wanted(Output::Every, &conversations[0]));
+        let outputs = round.map_err(internal)?;
+        Ok(Drafted { drafts: outputs.drafts(), drafting: timing + drafting, outputs: Outputs::Own(outputs) })
     }
 
     fn set_aside(&mut self, lessor: &mut Lessor, live: &[Page]) -> sublet_ggml::Result<()> {

@@ -9,7 +9,7 @@ use sublet_scheduler::{Content, CopyId, Layout, Move, SlotSize};
 
 use super::head::Head;
 use super::interface::{Abilities, Runner, Yield, misfit};
-use super::outputs::{Outputs, SHORTLIST};
+use super::outputs::Outputs;
 use crate::engine::conversation::Conversation;
 use crate::engine::fault::internal;
 use crate::lessor::Lessor;
@@ -90,7 +90,7 @@ impl Runner for Stock {
         let grid = sequence.grids_from(cells.start).first().filter(|placed| placed.cells.contains(&cells.start));
         let bidirectional = grid.is_some_and(|placed| placed.grid.bidirectional);
         let head = self.head.as_mut().filter(|_| !embeddings);
-        let wanted = Wanted { shortlist: SHORTLIST, hidden: head.is_some(), embeddings, bidirectional, repeats: false };
+        let wanted = Wanted { lingers: true, hidden: head.is_some(), embeddings, bidirectional, repeats: false };
         let outputs = self.target.run(lessor, &mut self.batch, wanted).map_err(internal)?;
         head.map_or(Ok(()), |head| head.follow_prompt(lessor, conversation, outputs.states()))?;
         Ok(Outputs::Stock(outputs))
@@ -110,10 +110,14 @@ impl Runner for Stock {
             self.round.slots.push((conversation.slot, conversation.last().2));
             rows.iter().for_each(|&row| self.batch.push(conversation.slot, row, true));
         }
-        let wanted = Wanted { shortlist: SHORTLIST, hidden: self.head.is_some(), repeats: true, ..Wanted::default() };
+        let wanted = Wanted { hidden: self.head.is_some(), repeats: true, ..Wanted::default() };
         let outputs = self.target.run(lessor, &mut self.batch, wanted)?;
         outputs.states().clone_into(&mut self.round.hidden);
         Ok(Outputs::Stock(outputs))
+    }
+
+    fn settle(&mut self) {
+        self.target.settle();
     }
 
     fn keep(&mut self, _: &mut Lessor, slot: usize, kept: usize) -> sublet_llama::Result<()> {

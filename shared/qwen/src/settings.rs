@@ -1,16 +1,15 @@
-//! The graph of each kind of pass, and the memory that a runner of them takes.
+//! A runner's settings, and the memory that it takes.
 
 use sublet_domain::Bytes;
-use sublet_ggml::{CacheTypes, Computer, Error, Graph, Handle, Place, Result, Stored, Tensor, Type};
+use sublet_ggml::{CacheTypes, Computer, Error, Place, Result, Stored};
 use sublet_kernels::{Forms, PagedAttention, Screen};
 
+use crate::Model;
 use crate::cache::{Backing, Cache, Capacity, Keeps, cell_bytes};
-use crate::ops::attention::GATHERED_TOKENS;
-use crate::ops::{Feeds, Ops, Setting, shortlist};
-use crate::shape::{Output, Shape};
+use crate::ops::{Setting, shortlist};
+use crate::shape::{Output, Passes, Shape};
 use crate::sizes::{PAGE, Sizes};
 use crate::weights::{Layer, Mixer};
-use crate::{Model, forward};
 
 /// A runner's sizes and formats.
 #[derive(Clone, Debug)]
@@ -58,33 +57,6 @@ pub struct Needs {
     pub states: Bytes,
     /// The largest graph's scratch.
     pub scratch: Bytes,
-}
-
-/// Where a graph takes its inputs and leaves its results.
-pub(crate) struct Ports {
-    pub embeddings: Handle,
-    pub feeds: Feeds,
-    pub states: Option<Handle>,
-    pub logits: Option<LogitPorts>,
-    /// In place of the logits: see [`Screen::candidates`].
-    pub candidates: Option<Handle>,
-}
-
-impl Ports {
-    /// With no results.
-    fn bare(embeddings: Tensor<'_>, ops: Ops<'_>) -> Self {
-        Self { embeddings: embeddings.handle(), feeds: ops.finish(), states: None, logits: None, candidates: None }
-    }
-}
-
-/// See [`crate::ops::shortlist::Shortlist`].
-#[derive(Clone, Copy)]
-pub(crate) struct LogitPorts {
-    pub all: Handle,
-    pub order: Handle,
-    pub kept: Handle,
-    /// A draft needs none.
-    pub masses: Option<Handle>,
 }
 
 impl Settings {
@@ -153,63 +125,6 @@ impl Model {
             .filter(|weights| is_wanted && Screen::size(weights).is_some())
     }
 
-    /// No graph of this shape has more tensors.
-    pub(crate) fn most_tensors(&self, shape: &Shape, layers: usize, attending: usize) -> usize {
-        // An adapter adds four nodes to each of a layer's matrices, and plain forms have some for each part of a pass.
-        let per_layer =
-            160 + 96 * self.adapters + 2 * self.sizes.experts_used + 24 * shape.sequences + 8 * shape.snapshots();
-        let Some(indexer) = self.sizes.indexer else { return layers * per_layer };
-        let runs = shape.spans.len() * shape.tokens.div_ceil(GATHERED_TOKENS);
-        let indexing = 64 + 2 * indexer.pool + (64 + 2 * indexer.heads) * runs + 8 * shape.sequences.pow(2);
-        let ngrams = self.ngrams.as_ref().map_or(0, |table| 64 + 4 * table.sizes.taps);
-        layers * (per_layer + 64) + attending * indexing + ngrams
-    }
-
-    pub(crate) fn graph(&self, setting: Setting<'_>, screen: Option<&Screen>, shape: &Shape) -> (Graph, Ports) {
-        let tensors = self.most_tensors(shape, self.trunk.layers.len() + 2, setting.cache.attending().count());
-        let graph = Graph::new(self.backend, tensors);
-        let (ops, embeddings) =
-            (Ops::new(&graph, setting, shape), graph.input(Type::F32, &[self.sizes.width, shape.rows()]));
-        let (hidden, exit, output) = match self.head.as_ref().filter(|_| setting.cache.hidden.is_some()) {
-            Some(head) if shape.is_draft => {
-                let hidden = forward::head(&ops, head, embeddings, ops.kept_hidden());
-                ops.keep_hidden(hidden);
-                if let Some(screen) = screen {
-                    let candidates = Some(screen.candidates(ops.final_state(&head.exit, hidden)).output());
-                    let ports = Ports { candidates, ..Ports::bare(embeddings, ops) };
-                    return (graph, ports);
-                }
-                (hidden, &head.exit, &head.output)
-            }
-            Some(head) => {
-                let hidden = forward::trunk(&ops, &self.trunk, embeddings);
-                forward::head_cache(&ops, head, embeddings, ops.hidden_before(hidden.schedule()));
-                ops.keep_hidden(hidden);
-                (hidden, &self.trunk.exit, &self.trunk.output)
-            }
-            None if shape.output == Output::Nothing => {
-                forward::trunk_cache(&ops, &self.trunk, embeddings);
-                let ports = Ports::bare(embeddings, ops);
-                return (graph, ports);
-            }
-            None => (forward::trunk(&ops, &self.trunk, embeddings), &self.trunk.exit, &self.trunk.output),
-        };
-        let read = match shape.output {
-            Output::Every => Some(hidden),
-            Output::Last => Some(hidden.narrow(1, shape.rows() - 1, 1)),
-            Output::Nothing | Output::Embeddings => None,
-        };
-        let logits = read.map(|hidden| {
-            let logits = ops.linear(output, ops.final_state(exit, hidden));
-            let shortlist = ops.shortlist(logits, output.weights.backend().is_gpu());
-            let masses = (!shape.is_draft).then(|| shortlist.masses.output());
-            LogitPorts { all: logits.output(), order: shortlist.order.output(), kept: shortlist.kept.output(), masses }
-        });
-        let states = (shape.output == Output::Embeddings).then(|| ops.final_state(exit, hidden).output());
-        let ports = Ports { states, logits, ..Ports::bare(embeddings, ops) };
-        (graph, ports)
-    }
-
     /// What a page takes of host memory, if pages can lie there: only the kernels of sparse attention read so few cells.
     pub fn far_page_bytes(&self, settings: &Settings) -> Option<Bytes> {
         let cache = self.cache(&Settings { pages: 1, far_pages: 0, ..settings.clone() }, &Backing::Pretended).ok()?;
@@ -228,7 +143,6 @@ impl Model {
         for (output, sequences, tokens) in passes {
             let spans = vec![span; if setting.has_plain_attention() { sequences } else { 0 }];
             let shape = Shape {
-                is_draft: false,
                 output,
                 sequences,
                 tokens,
@@ -237,7 +151,10 @@ impl Model {
                 shortlist: usize::MAX / 2,
                 scales: vec![1.0; self.adapters],
             };
-            scratch = scratch.max(computer.measure(self.graph(setting, None, &shape).0)?);
+            let depth = if output == Output::Every && cache.hidden.is_some() { settings.draft_depth } else { 0 };
+            let drafts = vec![Shape { tokens: 1, ..shape.clone() }; depth];
+            let passes = Passes { drafts, model: Some(shape), reads_tokens: depth > 0 };
+            scratch = scratch.max(computer.measure(self.graph(setting, None, &passes).0)?);
         }
         // How many ways attention's kernels split a pass jumps with its length, so a shorter one may take more.
         let splits = Bytes::of(if setting.has_attention_kernel() && self.sizes.indexer.is_none() {
