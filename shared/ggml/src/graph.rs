@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use sublet_llama_sys as sys;
 
 use crate::executor::{Launch, mark_as_kernel};
+use crate::host_kernel::HostKernel;
 use crate::node::{Records, lengths};
 use crate::{Backend, Node, Result, Store, Stored, Stream, Type};
 
@@ -22,6 +23,8 @@ pub struct Graph {
     stores: RefCell<Vec<Arc<Store>>>,
     #[allow(clippy::vec_box, reason = "nodes point at them")]
     launches: RefCell<Vec<Box<Launch>>>,
+    #[allow(clippy::vec_box, reason = "nodes point at them")]
+    pub(crate) host_kernels: RefCell<Vec<Box<Box<HostKernel>>>>,
 }
 
 /// A node of a graph.
@@ -55,7 +58,13 @@ impl Graph {
             pins: RefCell::default(),
             stores: RefCell::default(),
             launches: RefCell::default(),
+            host_kernels: RefCell::default(),
         }
+    }
+
+    /// The device that it is for.
+    pub fn backend(&self) -> Backend {
+        self.backend
     }
 
     pub(crate) fn wrap(&self, raw: *mut sys::ggml_tensor) -> Tensor<'_> {

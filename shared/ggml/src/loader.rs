@@ -112,7 +112,7 @@ impl Loader {
         for (home, (store, tensors)) in &self.homes {
             match home {
                 _ if loading == Loading::Outline => store.pretend(),
-                Home::Mapped(path) => map(path, store, tensors, !self.backend.is_gpu())?,
+                Home::Mapped(path) => map(path, store, tensors)?,
                 _ => {
                     store.allocate()?;
                     self.read(tensors, matches!(home, Home::Repacked(_)))?;
@@ -185,7 +185,7 @@ fn read_sectors<'a>(path: &Path, bytes: Range<usize>, direct: bool, buffer: &'a 
     Ok(&sectors[lead..][..bytes.len()])
 }
 
-fn map(path: &Path, store: &Store, tensors: &[(Stored, Source)], ahead: bool) -> Result<()> {
+fn map(path: &Path, store: &Store, tensors: &[(Stored, Source)]) -> Result<()> {
     let file = File::open(path).map_err(|cause| failure(path, cause))?;
     // SAFETY: as with any mapped model, the file must not be changed in place while it is served.
     let mapping = unsafe { MmapOptions::new().map(&file) }.map_err(|cause| failure(path, cause))?;
@@ -193,9 +193,8 @@ fn map(path: &Path, store: &Store, tensors: &[(Stored, Source)], ahead: bool) ->
         if source.offset + source.bytes() > mapping.len() {
             return Err(failure(path, std::io::ErrorKind::UnexpectedEof.into()));
         }
-        // Only a hint. Beside a GPU the pages are mapped too, since faults would hold up its first passes.
-        let advice = if ahead { memmap2::Advice::WillNeed } else { memmap2::Advice::PopulateRead };
-        let _ = mapping.advise_range(advice, source.offset, source.bytes());
+        // Only a hint. Page faults would hold up the first prompts.
+        let _ = mapping.advise_range(memmap2::Advice::PopulateRead, source.offset, source.bytes());
     }
     let start = mapping.as_ptr() as usize;
     // SAFETY: the store keeps the mapping, and nothing writes to weights.

@@ -206,6 +206,12 @@ impl Stored {
         is_a_gpus && self.store.has_its_memory()
     }
 
+    /// Whether it lies in host memory, as the file has it.
+    pub fn is_open_to_host(&self) -> bool {
+        // SAFETY: the buffer type is alive.
+        unsafe { sys::ggml_backend_buft_is_host(self.store.memory) }
+    }
+
     /// Overwrites its bytes from `offset` on, and waits. No computation may be under way with them.
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         // SAFETY: ggml checks that the tensor has memory, and the range.
@@ -226,9 +232,7 @@ impl Stored {
 
     /// Reads one of its rows, which lie in host memory as the file has them.
     pub fn decode_row(&self, row: usize, values: &mut [f32]) {
-        // SAFETY: the buffer type is alive.
-        let is_plain = unsafe { sys::ggml_backend_buft_is_host(self.store.memory) };
-        assert!(is_plain && self.address() != 0 && row < self.shape()[1]);
+        assert!(self.is_open_to_host() && self.address() != 0 && row < self.shape()[1]);
         let length = self.strides()[1];
         // SAFETY: the row lies inside the tensor, in host memory, and weights are not written once loaded.
         let bytes = unsafe { std::slice::from_raw_parts((self.address() + row * length) as *const u8, length) };

@@ -16,7 +16,7 @@ pub fn compile_ahead<'a>(
     matrices: impl Iterator<Item = &'a Stored>,
     experts: impl Iterator<Item = RoutedExperts<'a>>,
 ) {
-    if forms::why_all_plain(backend).is_some() {
+    if !backend.is_gpu() || forms::are_all_plain() {
         return;
     }
     for module in [&DELTA_NET, &PRODUCTS, &INDEXER, &TOWER] {

@@ -40,11 +40,8 @@ pub struct Forms {
     reasons: BTreeMap<String, Option<String>>,
 }
 
-pub(crate) fn why_all_plain(backend: Backend) -> Option<&'static str> {
-    if !backend.is_gpu() {
-        return Some(NO_GPU);
-    }
-    std::env::var_os(STOCK_KERNELS_VARIABLE).filter(|value| value == "1").map(|_| STOCK_KERNELS)
+pub(crate) fn are_all_plain() -> bool {
+    std::env::var_os(STOCK_KERNELS_VARIABLE).is_some_and(|value| value == "1")
 }
 
 fn faulted() -> String {
@@ -91,11 +88,12 @@ impl Forms {
         fits: bool,
         trial: impl FnMut(Form) -> Result<Vec<Vec<f32>>>,
     ) {
-        let reason = match why_all_plain(backend) {
-            Some(reason) => Some(reason.into()),
-            None if !fits => Some(NO_KERNEL.into()),
-            None if faulted().lines().any(|line| line == operation) => Some("its kernel faulted on this card".into()),
-            None => compare(trial)
+        let reason = match fits {
+            false if !backend.is_gpu() => Some(NO_GPU.into()),
+            _ if are_all_plain() => Some(STOCK_KERNELS.into()),
+            false => Some(NO_KERNEL.into()),
+            true if faulted().lines().any(|line| line == operation) => Some("its kernel faulted on this card".into()),
+            true => compare(trial)
                 .inspect(|reason| tracing::warn!("{operation} falls back to ggml's slower kernels: {reason}")),
         };
         self.reasons.insert(operation.into(), reason);

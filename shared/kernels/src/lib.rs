@@ -1,4 +1,4 @@
-//! Sublet's CUDA kernels. NVRTC compiles them for the card that is there, so the build needs no toolkit.
+//! Sublet's kernels. All but one are for CUDA: NVRTC compiles them for the card that is there, so the build needs no toolkit.
 //!
 //! Each operation is a type whose `new` says whether its kernels can serve some weights, and whose `apply` adds them to a
 //! graph. Nothing is compiled before the first launch, so a card or a driver that cannot run them fails there. The
@@ -9,6 +9,7 @@ mod delta_net;
 mod experts;
 mod formats;
 mod forms;
+mod host_matmul;
 mod indexer;
 mod look_up;
 mod matmul;
@@ -34,6 +35,7 @@ pub use ahead::compile_ahead;
 pub use delta_net::{DeltaNet, DeltaStep};
 pub use experts::{ExpertRows, RoutedExperts, Router};
 pub use forms::{Form, Forms, run_trial};
+pub use host_matmul::HostMatmul;
 pub use indexer::{IndexShape, IndexStep, Indexer};
 pub use look_up::LookUp;
 pub use matmul::Matmul;

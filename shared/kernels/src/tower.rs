@@ -30,7 +30,7 @@ pub fn serve_towers(forms: &Forms) {
 /// Runs each of the kernels against ggml's own.
 pub fn check_towers(backend: Backend) -> Forms {
     let mut forms = Forms::default();
-    forms.check(backend, OPERATION, true, |form| {
+    forms.check(backend, OPERATION, backend.is_gpu(), |form| {
         let (mut computer, mut random) = (Computer::new(backend)?, Random::new(backend));
         let mut results = Vec::new();
         for size in [64, 72] {

@@ -6,7 +6,7 @@ mod trial;
 use std::collections::BTreeMap;
 
 use sublet_ggml::{CacheTypes, Place, Result, Stored, Type};
-use sublet_kernels::{Form, Forms, IndexShape, LookUp, Matmul, Random, Rounded, Screen, SmallMatmul};
+use sublet_kernels::{Form, Forms, HostMatmul, IndexShape, LookUp, Matmul, Random, Rounded, Screen, SmallMatmul};
 
 use self::trial::{CAPACITY, EXPERT_PASSES, MATMUL_PASSES, MOST_ROWS, NEAR_PAGES, PASSES, SHORT_PASSES, Trial};
 use crate::Model;
@@ -27,6 +27,7 @@ enum Subject<'a> {
     Norm(&'a Stored),
     Matmul(&'a Stored),
     SmallMatmul(&'a Stored),
+    HostMatmul(&'a Stored),
     Routed(&'a Mixture),
     Embeddings(&'a Stored),
     Mix(&'a Mix),
@@ -76,7 +77,11 @@ impl Model {
         }));
         let matrices = self.matrices().into_iter().map(|matrix| &matrix.weights).filter(|it| it.shape()[2] == 1);
         subjects.extend(matrices.map(|weights| {
-            let subject = if Matmul::takes(weights) { Subject::Matmul(weights) } else { Subject::SmallMatmul(weights) };
+            let subject = match weights {
+                _ if Matmul::takes(weights) => Subject::Matmul(weights),
+                _ if HostMatmul::takes(self.backend, weights) => Subject::HostMatmul(weights),
+                _ => Subject::SmallMatmul(weights),
+            };
             (linear::name(weights), subject)
         }));
         subjects
@@ -96,6 +101,9 @@ impl Model {
     }
 
     fn has_kernel(&self, subject: Subject<'_>) -> bool {
+        if !self.backend.is_gpu() {
+            return matches!(subject, Subject::HostMatmul(_));
+        }
         let Ok(cache) = self.trial_cache(subject, 0, &Backing::Pretended) else { return false };
         match subject {
             // If the card cannot run them, the trial says so.
@@ -104,7 +112,7 @@ impl Model {
             Subject::SmallMatmul(weights) => SmallMatmul::new(weights).is_some(),
             Subject::Routed(weights) => weights.kernel(self.sizes.experts_used).is_some(),
             Subject::Norm(weights) => weights.backend().is_gpu() && Rounded::takes(self.sizes.width),
-            Subject::Matmul(_) => true,
+            Subject::Matmul(_) | Subject::HostMatmul(_) => true,
             Subject::Embeddings(table) => LookUp::takes(table.kind(), self.sizes.width),
             Subject::Screen(weights) => Screen::size(weights).is_some(),
             Subject::Mix(mix) => mix.kernel().is_some(),
@@ -182,6 +190,13 @@ impl Model {
             Subject::SmallMatmul(weights) => {
                 let (x, matrix) = (activations(weights.shape()[0])?, like(&mut random, weights, 1)?);
                 trial.run(&SHORT_PASSES, [x], |ops, [x]| ops.linear(&matrix, x))
+            }
+            Subject::HostMatmul(weights) => {
+                let width = weights.shape()[0];
+                // It has as many rows as give it the subject's name.
+                let (x, matrix) =
+                    (activations(width)?, drawn(&mut random, weights.kind(), &[width, weights.shape()[1].min(520)])?);
+                trial.run(&MATMUL_PASSES, [x], |ops, [x]| ops.linear(&matrix, x))
             }
             Subject::Routed(weights) => {
                 let (experts, width) = (sizes.experts.min(sizes.experts_used + 3), sizes.width);

@@ -1,7 +1,9 @@
 //! Matrix multiplications, with what adapters add to them.
 
+use std::cell::LazyCell;
+
 use sublet_ggml::{Stored, Tensor};
-use sublet_kernels::{Matmul, Norm, Rounded, SmallMatmul};
+use sublet_kernels::{HostMatmul, Matmul, Norm, Rounded, SmallMatmul};
 
 use super::{Ops, Skip};
 use crate::reader::{Linear, Lora};
@@ -67,6 +69,7 @@ impl<'g> Ops<'g> {
     /// Up to four matrices with one input. Those in one format share a launch.
     pub fn linears<const N: usize>(&self, linears: [&Linear; N], x: Tensor<'g>) -> [Tensor<'g>; N] {
         let (multiply, mut products) = (|weights: &Stored, x| self.stored(weights).matmul(x), [None; N]);
+        let on_host = LazyCell::new(|| HostMatmul::new(x));
         std::array::from_fn(|index| {
             let weights = &linears[index].weights;
             if products[index].is_none()
@@ -82,12 +85,12 @@ impl<'g> Ops<'g> {
                     .zip(kernel.apply(input, &[]))
                     .for_each(|(other, product)| products[other] = Some(product));
             }
-            let small = || {
-                SmallMatmul::new(weights)
-                    .filter(|_| !Matmul::takes(weights) && self.setting.forms.has_kernel(&name(weights)))?
-                    .apply(x)
+            let alone = || match weights {
+                _ if Matmul::takes(weights) || !self.setting.forms.has_kernel(&name(weights)) => None,
+                _ if HostMatmul::takes(self.graph.backend(), weights) => Some(on_host.apply(weights)),
+                _ => SmallMatmul::new(weights)?.apply(x),
             };
-            let base = products[index].or_else(small).unwrap_or_else(|| multiply(weights, x));
+            let base = products[index].or_else(alone).unwrap_or_else(|| multiply(weights, x));
             self.adapted(linears[index], x, base, multiply)
         })
     }
