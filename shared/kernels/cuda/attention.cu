@@ -1,33 +1,19 @@
 // A vision encoder's attention, on the tensor cores. ggml has no such kernel for heads of 72, and without grouped queries
 // it does not overlap loading with computing. The method is FlashAttention-2's (Dao, 2023).
 
-// sums (16 x 8) += left (16 x 16) * right (16 x 8)
-__device__ inline void multiply_add(float * sums, const unsigned * left, const unsigned * right) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
-}
-
-// Four 8 x 8 matrices. Each thread names one of their 32 rows.
-__device__ inline void load_matrices(unsigned * to, const void * row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
-}
-
-__device__ inline void load_transposed(unsigned * to, const void * row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
+__device__ inline uint4 joined(const unsigned (&four)[4]) {
+    return {four[0], four[1], four[2], four[3]};
 }
 
 // A warp has two tiles of 16 queries. Of each, a thread has rows `lane / 4` and eight further, and two of every 8 columns.
 template <int SIZE>
 __device__ inline void attend(const Attention & a) {
     // Rows of 11 x 16 bytes fall into different banks, and have room for the zeros that pad a head to 16s.
-    constexpr int KEYS = 64, PITCH = 88, STEPS = (SIZE + 15) / 16, PIECES = SIZE / 8;
-    __shared__ __align__(16) unsigned short keys[2][KEYS][PITCH], values[2][KEYS][PITCH];
+    constexpr int KEYS = 64, PITCH = 11, STEPS = (SIZE + 15) / 16, PIECES = SIZE / 8;
+    __shared__ uint4 keys[2][KEYS][PITCH], values[2][KEYS][PITCH];
     const int lane = threadIdx.x % WARP, column = lane % 4 * 2;
     const int first_row = blockIdx.x * ATTENTION_QUERIES + threadIdx.x / WARP * 32 + lane / 4;
-    *reinterpret_cast<uint4 *>(&keys[threadIdx.x / KEYS][threadIdx.x % KEYS][SIZE]) = make_uint4(0, 0, 0, 0);
+    keys[threadIdx.x / KEYS][threadIdx.x % KEYS][PIECES] = make_uint4(0, 0, 0, 0);
     wait_for_inputs();
 
     const char * all_keys = own_head(a.keys), * all_values = own_head(a.values);
@@ -35,8 +21,8 @@ __device__ inline void attend(const Attention & a) {
 #pragma unroll
         for (int i = threadIdx.x; i < KEYS * PIECES; i += ATTENTION_THREADS) {
             const int row = i / PIECES, piece = i % PIECES, key = min(start + row, a.key_count - 1);
-            start_copy(&keys[stage][row][piece * 8], all_keys + key * a.keys.token_bytes + piece * 16);
-            start_copy(&values[stage][row][piece * 8], all_values + key * a.values.token_bytes + piece * 16);
+            start_copy(&keys[stage][row][piece], all_keys + key * a.keys.token_bytes + piece * 16);
+            start_copy(&values[stage][row][piece], all_values + key * a.values.token_bytes + piece * 16);
         }
     };
     fetch(0, 0);
@@ -61,10 +47,12 @@ __device__ inline void attend(const Attention & a) {
 #pragma unroll
         for (int i = 0; i < STEPS * KEYS / 16; i++) {
             const int step = i / (KEYS / 16), group = i % (KEYS / 16);
-            unsigned right[4];
-            load_matrices(right, &keys[stage][group * 16 + lane / 16 * 8 + lane % 8][step * 16 + lane / 8 % 2 * 8]);
+            const uint4 right = load_matrices(&keys[stage][group * 16 + lane / 16 * 8 + lane % 8][step * 2 + lane / 8 % 2]);
 #pragma unroll
-            for (int j = 0; j < 4; j++) multiply_add(scores[j / 2][group * 2 + j % 2], queries[j / 2][step], right + j % 2 * 2);
+            for (int tile = 0; tile < 2; tile++) {
+                multiply_add(scores[tile][group * 2], joined(queries[tile][step]), right.x, right.y);
+                multiply_add(scores[tile][group * 2 + 1], joined(queries[tile][step]), right.z, right.w);
+            }
         }
         if (start + KEYS > a.key_count) {
 #pragma unroll
@@ -99,9 +87,9 @@ __device__ inline void attend(const Attention & a) {
         for (int i = 0; i < KEYS / 32 * PIECES; i++) {
             const int group = i / PIECES, piece = i % PIECES;
             unsigned right[4];
-            load_transposed(right, &values[stage][group * 32 + lane][piece * 8]);
+            load_transposed(right, &values[stage][group * 32 + lane][piece]);
 #pragma unroll
-            for (int j = 0; j < 4; j++) multiply_add(sums[j % 2][piece], weights[j % 2][group * 2 + j / 2], right + j / 2 * 2);
+            for (int j = 0; j < 4; j++) multiply_add(sums[j % 2][piece], joined(weights[j % 2][group * 2 + j / 2]), right[j / 2 * 2], right[j / 2 * 2 + 1]);
         }
     }
 

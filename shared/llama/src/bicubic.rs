@@ -3,7 +3,7 @@
 
 use std::borrow::Cow;
 
-use crate::parallel::in_bands;
+use sublet_ggml::{in_bands, threads_for};
 
 /// Weights are in fixed point.
 const FRACTION_BITS: u32 = 22;
@@ -22,7 +22,7 @@ struct Taps {
 pub(crate) fn scale(rgb: &[u8], old: [usize; 2], scaled: &mut [f32], new: [usize; 2], levels: &Levels) {
     let [across, down] = [0, 1].map(|axis| (old[axis] != new[axis]).then(|| taps(old[axis], new[axis])));
     let (old_row, new_row) = (old[0] * 3, new[0] * 3);
-    in_bands(scaled, new_row, |first, band| {
+    in_bands(scaled, new_row, threads_for(scaled.len()), |first, band| {
         let rows = first..first + band.len() / new_row;
         let down = down.as_ref().map(|down| &down[rows.clone()]);
         let needed = down.and_then(|down| Some(down.first()?.first..down.last()?.end())).unwrap_or(rows);

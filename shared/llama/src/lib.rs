@@ -4,7 +4,6 @@ mod bicubic;
 mod chat;
 mod context;
 mod model;
-mod parallel;
 mod pass;
 mod preprocess;
 mod projector;

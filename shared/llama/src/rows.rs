@@ -1,11 +1,10 @@
 //! An input's embeddings, on their way out of mtmd.
 
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use memmap2::{Advice, MmapMut};
+use sublet_ggml::{in_bands, threads_for};
 
-use crate::parallel::in_bands;
 use crate::{Error, Result};
 
 /// A row of floats for each token. They are cached for long, so they have pages of their own: in the heap they would
@@ -28,14 +27,13 @@ impl Rows {
     }
 
     pub(crate) fn append(&mut self, values: &[f32]) {
-        let is_finite = AtomicBool::new(self.is_finite);
         let room = &mut bytemuck::cast_slice_mut(&mut self.pages)[self.filled..][..values.len()];
-        in_bands(room, 1, |first, band| {
+        let are_finite = in_bands(room, 1, threads_for(values.len()), |first, band| {
             band.copy_from_slice(&values[first..][..band.len()]);
             // Not stopping early lets the loop vectorise.
-            is_finite.fetch_and(band.iter().fold(true, |all, value| all & value.is_finite()), Ordering::Relaxed);
+            band.iter().fold(true, |all, value| all & value.is_finite())
         });
-        (self.filled, self.is_finite) = (self.filled + values.len(), is_finite.into_inner());
+        (self.filled, self.is_finite) = (self.filled + values.len(), self.is_finite && !are_finite.contains(&false));
     }
 
     /// Whether all values are numbers. A single NaN would make the model repeat one token for ever.

@@ -1,34 +1,22 @@
 //! Looks tokens up in the embedding table, which stays in host memory.
 
-use sublet_ggml::{Result, Row};
+use sublet_ggml::{Row, in_bands};
 
 use crate::reader::Linear;
 
-/// Below this many rows for each, threads cost more than they save.
+/// With fewer rows for each, threads cost more than they save.
 const ROWS_PER_THREAD: usize = 128;
 
-/// Has threads fill `values`, which has equally many for each of `rows`.
-pub(crate) fn in_shares<T: Sync>(
-    rows: &[T],
-    threads: usize,
-    values: &mut [f32],
-    fill: impl Fn(&[T], &mut [f32]) -> Result<()> + Sync,
-) -> Result<()> {
-    let (width, share) = (values.len() / rows.len(), rows.len().div_ceil(threads.max(1)).max(ROWS_PER_THREAD));
-    let (mut shares, fill) = (rows.chunks(share).zip(values.chunks_mut(share * width)), &fill);
-    let own = shares.next();
-    std::thread::scope(|scope| {
-        let others: Vec<_> = shares.map(|(rows, values)| scope.spawn(move || fill(rows, values))).collect();
-        own.into_iter().try_for_each(|(rows, values)| fill(rows, values))?;
-        others.into_iter().try_for_each(|thread| thread.join().expect("a look-up does not panic"))
-    })
+/// How many of `threads` are worth starting to look up so many rows.
+pub(crate) fn threads_for_rows(rows: usize, threads: usize) -> usize {
+    threads.min(rows.div_ceil(ROWS_PER_THREAD))
 }
 
 /// Fills `embeddings` with a row for each of `rows`, whose tokens and widths have been checked.
 pub(crate) fn embed(table: &Linear, scales: &[f32], rows: &[Row<'_>], threads: usize, embeddings: &mut [f32]) {
-    let _ = in_shares(rows, threads, embeddings, |rows, embeddings| {
-        look_up(table, scales, rows, embeddings);
-        Ok(())
+    let width = table.weights.shape()[0];
+    in_bands(embeddings, width, threads_for_rows(rows.len(), threads), |first, band| {
+        look_up(table, scales, &rows[first..][..band.len() / width], band);
     });
 }
 

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
 
 use sublet_domain::Token;
-use sublet_ggml::{DiskRows, Error, Result, Source};
+use sublet_ggml::{DiskRows, Error, Result, Source, in_bands};
 
-use crate::embedding::in_shares;
+use crate::embedding::threads_for_rows;
 use crate::sizes::NgramSizes;
 
 /// Hints that find the queue full are dropped: the rows are then fetched when they are read.
@@ -69,10 +69,12 @@ impl NgramTable {
 
     /// Fills `values` with `rows`.
     pub fn read(&self, rows: &[usize], threads: usize, values: &mut [f32]) -> Result<()> {
-        in_shares(rows, threads, values, |rows, values| {
-            self.rows.read(rows, values)?;
-            values.iter_mut().for_each(|value| *value *= self.scale);
+        let width = values.len() / rows.len();
+        let read = in_bands(values, width, threads_for_rows(rows.len(), threads), |first, band| {
+            self.rows.read(&rows[first..][..band.len() / width], band)?;
+            band.iter_mut().for_each(|value| *value *= self.scale);
             Ok(())
-        })
+        });
+        read.into_iter().collect()
     }
 }

@@ -19,6 +19,8 @@ const OPENING_ROUNDS: u32 = 2;
 const PROBE_SHARE: f64 = 0.01;
 /// A drafter that has been passed over for this many rounds is timed anew.
 const PATIENCE: u32 = 2048;
+/// While nothing is drafted, timings are dropped after this many stints. The machine may have been busy then.
+const STALE: u32 = 128;
 
 /// How often a draft token is right when those before it were, with recent ones counting most.
 #[derive(Clone, Copy, Debug)]
@@ -220,6 +222,7 @@ impl Depth {
         }
         let smoothed = before.map_or(now, |before| Timing { seconds: before.seconds * drift, ..now });
         self.costs.insert((self.slots, self.current), smoothed);
+        self.costs.retain(|_, timing| self.current > 0 || timing.age < STALE);
     }
 
     /// What a round takes at `depth`: as timed, or on the line through the two nearest depths that have been.
@@ -330,6 +333,16 @@ mod tests {
         machine.speed(0.0, 500);
         assert_eq!(machine.depth.current, 0);
         machine.speed(1.0, 200);
+        assert!(machine.speed(1.0, 200) > 2.9);
+    }
+
+    #[test]
+    fn drafting_comes_back_after_it_was_timed_on_a_busy_machine() {
+        let mut machine = Machine::new(5.0);
+        machine.speed(1.0, 200);
+        assert_eq!(machine.depth.current, 0);
+        machine.draft_cost = 0.15;
+        machine.speed(1.0, 1200);
         assert!(machine.speed(1.0, 200) > 2.9);
     }
 
