@@ -97,7 +97,7 @@ def in_bytes(kernels, inputs):
 
 
 def as_rounded(kind):
-    """The tolerance of a product with inputs in bytes. Offsets are multiplied with their sums from before the rounding."""
+    """The tolerance with inputs in bytes. Offsets are multiplied with their sums from before the rounding."""
     return BYTES_TOLERANCE if kind in (Q.Q4_K, Q.Q5_K) else 5e-4
 
 
@@ -122,7 +122,13 @@ def test_a_few_tokens_are_routed_and_rounded_in_one_launch(kernels, width, has_n
     router, rows = floats(rng, EXPERTS, width).astype(np.float16), byte_rows("rounding.bytes", tokens, width)
     routes = unwritten((tokens, EXPERTS + 2))
     fields = {"router.data": router, "router.row_bytes": 2 * width, "router.type": Q.F16, "weigher.data": weigher}
-    fields |= {"rounding.input": inputs, "rounding.width": width, "routes": routes, "experts": EXPERTS, "tokens": tokens}
+    fields |= {
+        "rounding.input": inputs,
+        "rounding.width": width,
+        "routes": routes,
+        "experts": EXPERTS,
+        "tokens": tokens,
+    }
     fields |= rows | ({"rounding.norm": norm, "rounding.epsilon": 0.1} if has_norm else {})
     kernels.launch("route", (EXPERTS // 4 + 1 + 4 * ceil(width / 2048), 2), (256,), fields)
     x = normed(inputs, norm, 0.1) if has_norm else inputs
@@ -142,7 +148,11 @@ def test_the_first_half_of_a_few_tokens_experts_gives_their_gate_and_up_rows(ker
     rounded_inputs, raised = in_bytes(kernels, inputs), unwritten((tokens, slots, 2, rows))
     fields = {f"{name}[{i}]": it[i] for name, it in (("weights", stacks[0]), ("shared", shareds)) for i in (0, 1)}
     fields |= {"expert_bytes": stacks[0].size, "routes": routes, "raised": raised, "rows": rows, "part_rows": 16}
-    fields |= {"matrices": matrices, "tokens": tokens, "experts": EXPERTS, "used": used, "slots": slots} | rounded_inputs | codebook(kind)
+    fields |= (
+        {"matrices": matrices, "tokens": tokens, "experts": EXPERTS, "used": used, "slots": slots}
+        | rounded_inputs
+        | codebook(kind)
+    )
     kernels.launch(named(f"routed_up_{blocks}", kind), (ceil(tokens * slots * matrices / 4) + 1,), (256,), fields)
     expected = np.einsum("tsmrw,tw->tsmr", of_slots(stack, shared, chosen, slots), values_of(rounded_inputs))
     assert error(raised[:, :, :matrices], expected[:, :, :matrices]) < 1e-5 and np.isnan(raised[:, :, matrices:]).all()
@@ -268,7 +278,9 @@ def test_matrices_are_multiplied_with_a_prompt_exactly_as_it_was_rounded(kernels
     output, grid = unwritten(tokens * sum(rows)), (ceil(tokens / tile_tokens), sum(ceil(it / 128) for it in rows))
     fields = {"output": output, "tokens": tokens, "tile_tokens": tile_tokens}
     tiled(kernels, kind, grid, packed, fields | rounded_inputs | {"addends[0]": addends[0], "addends[1]": addends[1]})
-    for part, matrix in zip(np.split(output - addends.sum(0), tokens * np.cumsum(rows[:-1], dtype=int)), matrices, strict=True):
+    for part, matrix in zip(
+        np.split(output - addends.sum(0), tokens * np.cumsum(rows[:-1], dtype=int)), matrices, strict=True
+    ):
         assert max(map(error, part.reshape(tokens, -1), values_of(rounded_inputs) @ matrix.T)) < as_rounded(kind)
 
 
@@ -278,7 +290,9 @@ def test_a_prompts_experts_are_summed_whether_many_tokens_choose_one_or_none(ker
     chosen = np.stack([np.full(tokens, 2), rng.choice([0, 3], tokens, p=[0.8, 0.2])], 1).astype(np.int32)
     inputs, shares, count = floats(rng, tokens, width), rng.random((tokens, used), np.float32), 6
     lists = {"groups": unwritten((count, 3), np.int32), "picks": unwritten(chosen.size, np.int32)}
-    kernels.launch("group_picks", (1,), (1024,), lists | {"chosen": chosen, "pick_count": chosen.size, "group_count": count})
+    kernels.launch(
+        "group_picks", (1,), (1024,), lists | {"chosen": chosen, "pick_count": chosen.size, "group_count": count}
+    )
     raised, each = unwritten((2, chosen.size, width), np.float16), unwritten((chosen.size, 128), np.float16)
 
     fields = lists | {"tokens": chosen.size, "expert_bytes": both[0].size, "picks_per_input": used, "output": raised}

@@ -114,7 +114,9 @@ def every_format(rig: Rig) -> None:
         found = re.findall(r"(?:routed experts|matmul) in (?!b?f16|f32).*", plan)
         wanted = [line for line in found if not rig.on_cpu or line.startswith("matmul in q8_0")]
         least = 1 if rig.on_cpu else 2 * len(KERNEL_FORMATS) + 1
-        expect(len(wanted) >= least and all(it.endswith(": kernel") for it in wanted), f"a format has no kernel: {found}")
+        expect(
+            len(wanted) >= least and all(it.endswith(": kernel") for it in wanted), f"a format has no kernel: {found}"
+        )
         return found
 
     rig.attempt("every format", listed)

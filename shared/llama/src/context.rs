@@ -248,6 +248,8 @@ impl Context {
 
     /// Forgets `sequence` from `position` on. A recurrent state allows that only once after a pass, within its draft.
     pub fn cut(&mut self, sequence: usize, position: Position) -> Result<()> {
+        // Some caches are zeroed here, and a pass that lingers would write over that.
+        self.settle();
         let sequence = self.sequence(sequence);
         // SAFETY: the context is alive, and has this sequence.
         let cut =

@@ -70,7 +70,7 @@ impl Context {
         let (size, sequence) = (self.snapshot_size(sequence, extent).get(), self.sequence(sequence));
         let mut copies = self.stager.capture(&[size], |_, bytes| {
             let (context, to) = (self.raw.as_ptr(), bytes.as_mut_ptr());
-            // SAFETY: the buffer has `size` bytes, and every pass has ended before it returned.
+            // SAFETY: the buffer has `size` bytes, and llama.cpp first waits for a pass that lingers.
             let taken = unsafe { sys::llama_state_seq_get_data_ext(context, to, size, sequence, extent.flags()) };
             (taken == size).then_some(()).ok_or_else(|| Error::shim("cannot copy the cache to host memory"))
         })?;

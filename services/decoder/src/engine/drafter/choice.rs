@@ -118,7 +118,8 @@ impl Chooser {
             }
         }
         if self.ranges.contains_key(&Ngram) {
-            let verifying = whole.saturating_sub(others + leader.drafting);
+            // The drafts' time may be an estimate, from a moment when the machine was busy.
+            let verifying = whole.saturating_sub(others + leader.drafting).max(whole / 8);
             self.depth(Ngram, leader.ceiling).watch(leader.matches.len(), leader.round, verifying);
             self.allowance.record(made, leader.to_beat.map(|speed| speed * whole.as_secs_f64()));
         }

@@ -215,3 +215,15 @@ fn a_drafter_without_a_guess_gets_no_turn() {
     let turns = chooser.next(4, vec![(Head, vec![Some(0)]), (Ngram, vec![None])], &[Records::default()]);
     assert!(matches!(turns[..], [Turn { kind: Head, leads: true, .. }]));
 }
+
+#[test]
+fn drafts_that_were_estimated_above_their_whole_round_leave_every_cost_a_number() {
+    let (mut chooser, records) = (Chooser::new([(Head, 0..=DEEPEST), (Ngram, 0..=DEEPEST)]), [Records::default()]);
+    for _ in 0..100 {
+        let mut turns = chooser.next(DEEPEST, vec![(Head, vec![Some(0)]), (Ngram, vec![None])], &records);
+        turns[0].drafting = Duration::from_millis(9);
+        chooser.record(&turns, Duration::from_millis(3), 1);
+    }
+    let (_, speed) = chooser.depth(Ngram, DEEPEST).fastest(&[Acceptance::default()]).unwrap();
+    assert!(speed.is_finite());
+}
