@@ -16,8 +16,8 @@ from harness.usage import MIB, status_bytes
 CHAT = "/v1/chat/completions"
 QUEUE = 8
 # What each service may take beyond its idle size. The cap counts address space too, of which the decoder reserves much:
-# a stack of 256 MiB for templates, and tens of MiB for each graph.
-ROOM = {"gateway": 512 * MIB, "encoder": 512 * MIB, "decoder": 1024 * MIB}
+# a stack of 256 MiB for templates, and tens of MiB, which ggml hardly touches, for each of 48 graphs.
+ROOM = {"gateway": 512 * MIB, "encoder": 512 * MIB, "decoder": 2048 * MIB}
 
 
 @pytest.fixture(scope="module")

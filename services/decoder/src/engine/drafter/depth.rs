@@ -20,7 +20,7 @@ const PROBE_SHARE: f64 = 0.01;
 /// A drafter that has been passed over for this many rounds is timed anew.
 const PATIENCE: u32 = 2048;
 /// While nothing is drafted, timings are dropped after this many stints. The machine may have been busy then.
-const STALE: u32 = 128;
+const STALE: u32 = PATIENCE / STINT as u32;
 
 /// How often a draft token is right when those before it were, with recent ones counting most.
 #[derive(Clone, Copy, Debug)]
@@ -342,7 +342,7 @@ mod tests {
         machine.speed(1.0, 200);
         assert_eq!(machine.depth.current, 0);
         machine.draft_cost = 0.15;
-        machine.speed(1.0, 1200);
+        machine.speed(1.0, 2200);
         assert!(machine.speed(1.0, 200) > 2.9);
     }
 
