@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
-ROW = re.compile(r"^\| ([^|]+) \| (tok/s|ms) \| (\d+) \| (\d+) \| [\d.]+ \|$", re.MULTILINE)
+ROW = re.compile(r"^\| ([^|]+) \| (tok/s|ms) \| ([\d.]+) \| ([\d.]+) \| [\d.]+ \|$", re.MULTILINE)
 LEFT, UNIT, STEP, TOP = 280, 56, 24, 36
 
 
@@ -13,7 +13,7 @@ def gains(page: str) -> dict[str, float]:
     """How many times faster Sublet is, for each measure on the GPU."""
     table = page.partition("## Speed")[2].partition("###")[0]
     rows = ROW.findall(re.sub(r"(?<=\d),(?=\d)", "", table))
-    return {name: (int(ours) / int(theirs)) ** (1 if unit == "tok/s" else -1) for name, unit, ours, theirs in rows}
+    return {name: (float(ours) / float(theirs)) ** (1 if unit == "tok/s" else -1) for name, unit, ours, theirs in rows}
 
 
 def draw(bars: dict[str, float]) -> str:
