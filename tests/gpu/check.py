@@ -111,12 +111,11 @@ def every_format(rig: Rig) -> None:
     def listed() -> list[str]:
         command = f"{rig.sublet_path} plan {rig.files('formats', vision=False)} -c 4096 {rig.device_flags}"
         plan = subprocess.check_output(command.split(), text=True, timeout=90)
-        found = re.findall(r"(?:routed experts|matmul) in (?!b?f16|f32).*", plan)
-        wanted = [line for line in found if not rig.on_cpu or line.startswith("matmul in q8_0")]
-        least = 1 if rig.on_cpu else 2 * len(KERNEL_FORMATS) + 1
-        expect(
-            len(wanted) >= least and all(it.endswith(": kernel") for it in wanted), f"a format has no kernel: {found}"
-        )
+        # A rehearsal's model is all in floats.
+        kinds = "" if rig.on_cpu else "(?!b?f16|f32)"
+        found = re.findall(f"(?:routed experts|matmul) in {kinds}.*", plan)
+        ending, least = ("plain: no GPU", 1) if rig.on_cpu else (": kernel", 2 * len(KERNEL_FORMATS) + 1)
+        expect(len(found) >= least and all(line.endswith(ending) for line in found), f"a format has no kernel: {found}")
         return found
 
     rig.attempt("every format", listed)
